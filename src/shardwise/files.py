@@ -1,7 +1,11 @@
 """Paths and sizes as people write them, and files that a reader never sees half written."""
 
+import glob
 import os
+import shutil
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -10,21 +14,55 @@ def typed_path(path: str | Path) -> Path:
     return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
 
 
-def write_atomically(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+@contextmanager
+def drafted(target: Path) -> Iterator[Path]:
+    """A hidden name to write a file or a folder under. It becomes `target` only if the block ends without an error."""
+    draft = target.with_name(f"{_draft_prefix(target)}{uuid.uuid4().hex[:8]}")
     try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        yield draft
+        publish(draft, target)
     finally:
-        draft.unlink(missing_ok=True)
+        _remove(draft)
 
 
-def sync_folder(folder: Path) -> None:
-    """Make the names in a folder survive a power cut."""
-    descriptor = os.open(folder, os.O_RDONLY)
+def publish(draft: Path, target: Path) -> None:
+    """Syncs and renames, so that even after a power cut `target` is whole or absent. A folder with files stays."""
+    for path in (*draft.rglob("*"), draft):
+        _sync(path)
+    draft.replace(target)
+    _sync(target.parent)
+
+
+def drafts_of(target: Path) -> list[Path]:
+    """Those that are being written, or that a killed process left."""
+    return list(target.parent.glob(f"{glob.escape(_draft_prefix(target))}*"))
+
+
+def remove_drafts(target: Path) -> None:
+    """Only for whoever holds the lock on `target`."""
+    for draft in drafts_of(target):
+        _remove(draft)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    with drafted(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def _draft_prefix(target: Path) -> str:
+    return f".{target.name[:50]}.partial"  # shortened, since a name has at most 255 bytes
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with suppress(OSError):
+            path.unlink()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

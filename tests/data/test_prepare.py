@@ -10,11 +10,13 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
+from shardwise.api.base_model import check_weights
 from shardwise.cli import app
 from shardwise.data import prepare as preparing
 from shardwise.data import tokenise
-from shardwise.data.chat import load_tokenizer, prompt_ids
-from shardwise.data.prepare import is_prepared, source_bytes, warn_untrained_tokens
+from shardwise.data.chat import prompt_ids
+from shardwise.data.model_files import load_tokenizer
+from shardwise.data.prepare import is_prepared, source_bytes
 from shardwise.data.store import TokenData
 from tests.data.toys import CHATML, chat, jsonl, save_tokenizer, suggested, texts, trained, turns, warned
 
@@ -164,9 +166,9 @@ def test_lora_warns_of_special_tokens_that_were_never_learned(bench, caplog, sta
     if state != "trained":
         head[end - 3 :] = 0 if state == "zero" else head[end].clone()
     save_file({"lm_head.weight": head}, bench.folder / "model.safetensors")
-    warn_untrained_tokens(bench.config("data.jsonl", "method=full"), prepared, bench.folder)
+    check_weights(bench.config("data.jsonl", "method=full"), bench.folder, prepared)
     assert not caplog.text
-    warn_untrained_tokens(bench.config("data.jsonl", "method=lora"), prepared, bench.folder)
+    check_weights(bench.config("data.jsonl", "method=lora"), bench.folder, prepared)
     assert ("<|im_start|>, <|im_end|>" in caplog.text) == (state != "trained")
 
 

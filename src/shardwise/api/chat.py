@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from shardwise.api.export import base_weights, export
-from shardwise.data.chat import has_tokenizer
+from shardwise.data.model_files import has_tokenizer
 from shardwise.errors import UserError
 from shardwise.rundir.folder import RunFolder
 from shardwise.rundir.sweep import is_sweep

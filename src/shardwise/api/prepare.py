@@ -1,6 +1,5 @@
 """From a config to a run folder that workers can start from. `train`, `submit` and `sweep` all go this way."""
 
-import json
 import logging
 import shutil
 from collections.abc import Iterator
@@ -9,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardwise import hub
+from shardwise.api.base_model import check_weights, write_skeleton
 from shardwise.api.preflight import check_disk, check_method
 from shardwise.config import Config
-from shardwise.data.prepare import PreparedData, check_sources, prepare, warn_untrained_tokens
+from shardwise.data.prepare import PreparedData, check_sources, prepare
 from shardwise.data.steps import Steps
 from shardwise.errors import UserError
 from shardwise.files import write_atomically
@@ -79,7 +79,7 @@ def prepare_run(asked: Config, *, fresh: bool = False, dry_run: bool = False) ->
     if begun:
         check_same_inputs(begun, asked, fingerprints, total_steps)
     if weights:
-        warn_untrained_tokens(asked, data, weights)
+        check_weights(asked, weights, data)
     else:
         log.warning(
             "A dry run does not download weights. "
@@ -111,7 +111,7 @@ def written(run: PreparedRun) -> Iterator[RunLock]:
         state.inputs = {"tokens": str(run.data.folder)} | ({"weights": str(run.weights)} if run.weights else {})
         folder.write_state(state)
         if not folder.skeleton.exists():
-            _write_skeleton(run)
+            write_skeleton(run.asked, run.data, folder.skeleton)
         write_layout(folder, run.resolved)
         folder.stop_file.unlink(missing_ok=True)
         yield lock
@@ -133,21 +133,3 @@ def _begun_run(folder: RunFolder) -> RunState | None:
     for checkpoint in checkpoints:
         checkpoint.manifest()  # refuses a newer format
     return state if checkpoints or folder.model.exists() or read_metrics(folder.metrics_file, recent=True) else None
-
-
-def _write_skeleton(run: PreparedRun) -> None:
-    """Copied into the run, so that exporting needs neither the Hub nor the cache."""
-    base, draft = hub.tokenizer_folder(run.asked.model), run.folder.path / ".skeleton"
-    shutil.rmtree(draft, ignore_errors=True)
-    tokenizer = run.data.folder / "tokenizer"
-    shutil.copytree(tokenizer, draft) if tokenizer.is_dir() else draft.mkdir()
-    shutil.copyfile(base / "config.json", draft / "config.json")
-
-    source = base / "generation_config.json"
-    generation = json.loads(source.read_bytes()) if source.is_file() else {}
-    own = generation.get("eos_token_id")
-    end_tokens = [*run.data.end_token_ids, *(own if isinstance(own, list) else [] if own is None else [own])]
-    generation.pop("_from_model_config", None)  # with it, config.json's end token would win
-    generation["eos_token_id"] = list(dict.fromkeys(end_tokens)) or None
-    (draft / "generation_config.json").write_text(json.dumps(generation, indent=2))
-    draft.rename(run.folder.skeleton)

@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import Field
 
 from shardwise import hub
+from shardwise.api.base_model import check_weights
 from shardwise.api.preflight import check_disk, check_method
 from shardwise.api.prepare import PreparedRun, prepare_run, write_layout, written
 from shardwise.api.provenance import new_submission
@@ -138,7 +139,7 @@ def _write_without_tokens(config: Config, dry_run: bool, fresh: bool) -> list[Pa
     resolved = resolve(config, None)
     check_disk(resolved.config, shape, folder)
     if not dry_run:
-        hub.weights_folder(config.model)
+        check_weights(config, hub.weights_folder(config.model), None)
     if fresh and folder.exists():
         folder.move_aside(config)
     folder.create()

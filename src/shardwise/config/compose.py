@@ -1,12 +1,11 @@
 """Defaults, then the recipe, then the command line; within each, group choices before single keys."""
 
-import hashlib
-import json
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from shardwise.config.groups import GROUPS, default_settings, group_settings
+from shardwise.config.naming import with_default_folder
 from shardwise.config.recipes import Recipe, read_recipe
 from shardwise.config.rules import check_rules
 from shardwise.config.schema import Config
@@ -44,7 +43,7 @@ def compose_settings(recipe: Recipe, typed: Mapping[str, Any]) -> Config:
     if config.method.adapters and "optim.lr" not in given:
         config = config.replace({"optim.lr": ADAPTER_LEARNING_RATE})
     if config.run.dir is None:
-        config = config.replace({"run.dir": f"runs/{recipe.name}-{_learned_hash(config, given)}"})
+        config = with_default_folder(config, recipe.name, given)
     return config
 
 
@@ -71,9 +70,3 @@ def _expand_groups(settings: Mapping[str, Any]) -> dict[str, Any]:
         if settings.get(group) is not None:
             expanded |= group_settings(group, str(settings[group]))
     return expanded | {key: value for key, value in settings.items() if key not in GROUPS}
-
-
-def _learned_hash(config: Config, given: Mapping[str, Any]) -> str:
-    """Keys left at their default are not covered, so that a key added later does not move anyone's run."""
-    learned = {key: value for key, value in config.learned().items() if key in given}
-    return hashlib.sha256(json.dumps(learned, sort_keys=True).encode()).hexdigest()[:8]

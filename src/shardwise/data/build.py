@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from shardwise.config import Config
 from shardwise.config.schema.data import Data
 from shardwise.data import selection
-from shardwise.data.chat import configured_end_ids, has_tokenizer, stable_template
+from shardwise.data.chat import stable_template
+from shardwise.data.model_files import configured_end_ids, has_tokenizer
 from shardwise.data.progress import Progress
 from shardwise.data.rows import Row, counted
 from shardwise.data.shapes.detect import RAW_TEXT, READY_TOKENS

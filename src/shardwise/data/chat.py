@@ -1,7 +1,6 @@
 """The model's tokenizer and chat template, as training and inference both use them."""
 
 import datetime
-import json
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,6 @@ from shardwise.errors import UserError
 
 PLAIN_TEMPLATE = Path(__file__).with_name("plain.jinja")
 USE_PLAIN = f"model.chat_template={PLAIN_TEMPLATE}"
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 
 # What a template lacks is added to the template itself, so that plain transformers renders the same prompts later.
 _DATE = datetime.datetime(2024, 7, 26)
@@ -38,31 +36,6 @@ def prompt_ids(tokenizer: Any, messages: list[dict[str, Any]], tools: list[dict[
     return tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in TOKENIZER_FILES)
-
-
-def load_tokenizer(folder: Path, template_file: str | None = None) -> Any:
-    """The tokenizer, holding the template that `model.chat_template` names, if any."""
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # tokenizers raises the bare class
-        raise UserError(f"The tokenizer in {folder} cannot be loaded: {str(error).strip().splitlines()[0]}") from None
-    if template_file:
-        tokenizer.chat_template = read_template(template_file)
-    return tokenizer
-
-
-def read_template(path: str) -> str:
-    try:
-        return Path(path).read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        reason = getattr(error, "strerror", "not UTF-8 text")
-        raise UserError(f"model.chat_template={path}: {reason}. Name a Jinja file.") from None
-
-
 def stable_template(tokenizer: Any) -> str:
     """The tokenizer's template or the plain one, made to ignore today's date and to keep a system prompt."""
     source = tokenizer.chat_template or PLAIN_TEMPLATE.read_text()
@@ -75,22 +48,6 @@ def stable_template(tokenizer: Any) -> str:
     if not _keeps_system(Template(tokenizer, source)) and _keeps_system(Template(tokenizer, SYSTEM_INTO_USER + source)):
         source = SYSTEM_INTO_USER + source
     return source
-
-
-def configured_end_ids(folder: Path) -> list[int]:
-    """The tokens that the model's own files say generation stops on."""
-    ids: list[int] = []
-    for path in (folder / "config.json", folder / "generation_config.json"):
-        found = read_model_json(path).get("eos_token_id") if path.is_file() else None
-        ids += [found] if isinstance(found, int) else found or []
-    return list(dict.fromkeys(ids))
-
-
-def read_model_json(path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UserError(f"{path} cannot be read ({error}). Download or save the model again.") from None
 
 
 class Template:

@@ -15,15 +15,14 @@ from shardwise import hub
 from shardwise.assets import cache_folder
 from shardwise.config import Config
 from shardwise.data.build import build
-from shardwise.data.chat import USE_PLAIN, read_template
+from shardwise.data.model_files import read_template
 from shardwise.data.shapes.convert import check_columns
 from shardwise.data.sources import hub_sets
 from shardwise.data.sources.locate import Located, locate_on_disk, requests
 from shardwise.data.store import TokenData
 from shardwise.data.summary import Summary
-from shardwise.data.untrained import untrained_tokens
 from shardwise.errors import UserError
-from shardwise.files import sync_folder, write_atomically
+from shardwise.files import publish
 
 log = logging.getLogger(__name__)
 
@@ -96,15 +95,6 @@ def source_bytes(config: Config) -> int:
     return sum(file.stat().st_size for located in _at_hand(config) if located for file in located.files)
 
 
-def warn_untrained_tokens(config: Config, prepared: PreparedData, weights_folder: Path) -> None:
-    if config.method.adapters and (tokens := untrained_tokens(weights_folder, prepared.summary.special_tokens)):
-        log.warning(
-            f"{config.model.name} seems never to have learned {', '.join(tokens)}, and method={config.method.name} "
-            "leaves embeddings untrained, so the model may never end a reply. "
-            f"Use method=full, the model's instruct version, or a template without those tokens: {USE_PLAIN}"
-        )
-
-
 def _at_hand(config: Config) -> list[Located | None]:
     return [hub_sets.downloaded(each) if each.on_hub else locate_on_disk(each) for each in requests(config.data)]
 
@@ -164,8 +154,7 @@ def _build_once(config: Config, sources: list[Located], model_folder: Path, fold
         _seal(draft)
         if not _is_whole(folder):
             shutil.rmtree(folder, ignore_errors=True)
-            draft.rename(folder)
-            sync_folder(folder.parent)
+            publish(draft, folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
         lock.release()
@@ -173,8 +162,5 @@ def _build_once(config: Config, sources: list[Located], model_folder: Path, fold
 
 def _seal(folder: Path) -> None:
     files = [file for file in sorted(folder.rglob("*")) if file.is_file()]
-    for file in files:
-        with file.open("rb") as opened:
-            os.fsync(opened.fileno())
     sizes = {str(file.relative_to(folder)): file.stat().st_size for file in files}
-    write_atomically(folder / "files.json", json.dumps(sizes))
+    (folder / "files.json").write_text(json.dumps(sizes))

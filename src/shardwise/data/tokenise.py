@@ -19,8 +19,8 @@ from typing import Any
 import numpy as np
 
 from shardwise.config import Config
-from shardwise.data.chat import configured_end_ids, has_tokenizer, load_tokenizer, read_model_json
 from shardwise.data.labels import ChatLabeller, NothingToTrain, TextLabeller
+from shardwise.data.model_files import configured_end_ids, has_tokenizer, load_tokenizer, read_model_json
 from shardwise.data.rows import TOO_DEEP, Notes, Row, RowError, TextBlock
 from shardwise.data.shapes.convert import Content, convert
 from shardwise.data.shapes.messages import Conversation

@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from shardwise.errors import UserError
-from shardwise.files import sync_folder, write_atomically
+from shardwise.files import publish
 
 FORMAT = 1
 
@@ -96,10 +96,9 @@ def remove_partial(folder: Path) -> None:
 def commit(staging: Path, manifest: Manifest, keep: int) -> Checkpoint:
     """One rename makes the checkpoint exist; only then do older ones go."""
     folder = staging.parent
-    write_atomically(staging / "manifest.json", manifest.model_dump_json() + "\n")
-    sync_folder(staging)
-    checkpoint = Checkpoint(staging.rename(folder / f"step-{manifest.step:08d}"))
-    sync_folder(folder)
+    (staging / "manifest.json").write_text(manifest.model_dump_json() + "\n")
+    checkpoint = Checkpoint(folder / f"step-{manifest.step:08d}")
+    publish(staging, checkpoint.path)
     for old in list_checkpoints(folder)[keep:]:
         # Renamed first, so that a kill halfway through does not leave what looks like a damaged checkpoint.
         shutil.rmtree(old.path.rename(folder / f".partial-{old.path.name}"), ignore_errors=True)
