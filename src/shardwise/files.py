@@ -1,12 +1,16 @@
 """Paths and sizes as people write them, and files that a reader never sees half written."""
 
 import glob
+import itertools
+import logging
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+log = logging.getLogger(__name__)
 
 
 def typed_path(path: str | Path) -> Path:
@@ -47,6 +51,30 @@ def remove_drafts(target: Path) -> None:
 def write_atomically(path: Path, text: str) -> None:
     with drafted(path) as draft:
         draft.write_text(text, encoding="utf-8")
+
+
+def unused_name(path: Path) -> Path:
+    """`path`, or if that is taken `path-1`, `path-2`, ..."""
+    names = (path.with_name(f"{path.name}-{number}") if number else path for number in itertools.count())
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def rescue(folder: Path, own: Collection[str], refuge: Path) -> None:
+    """Before a folder is deleted: moves out whatever somebody else has put there."""
+    if others := [path for path in folder.iterdir() if path.name not in own]:
+        refuge = unused_name(refuge)
+        refuge.mkdir(parents=True)
+        for path in others:
+            path.rename(refuge / path.name)
+        log.warning("%s is being removed, so %s has moved to %s.", folder, ", ".join(p.name for p in others), refuge)
+
+
+def is_elsewhere(recorded: str | Path | None, folder: Path) -> bool:
+    """Whether `recorded` is another folder that still exists, of which `folder` is then a copy."""
+    try:
+        return bool(recorded) and not folder.samefile(str(recorded))
+    except OSError:
+        return False
 
 
 def _draft_prefix(target: Path) -> str:

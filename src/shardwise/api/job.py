@@ -1,4 +1,5 @@
 """A SLURM job's bookkeeping, which its script runs as `python -m shardwise.api.job begin|end|tokenise RUN`.
+`adopt PREVIEW` and `restart PREVIEW` carry a dry run's files over to its run.
 
 Whether the job starts again is decided here, from the run folder and from SLURM. Exit codes cannot tell: the launcher
 ends with 143 after a pre-emption and after `scancel` alike.
@@ -9,10 +10,11 @@ import os
 import sys
 import time
 from contextlib import suppress
-from pathlib import Path
 
 from shardwise.api.prepare import prepare_run, write_layout, written
+from shardwise.api.preview import adopt
 from shardwise.api.provenance import changed_code, changed_sources, new_submission
+from shardwise.data.prepared import require_data
 from shardwise.data.steps import Steps
 from shardwise.data.store import TokenData
 from shardwise.errors import RunError, UserError
@@ -21,7 +23,7 @@ from shardwise.launchers.slurm.jobs import job_fields
 from shardwise.launchers.slurm.queue import ATTEMPT_BEGINS, first_error, job_log
 from shardwise.launchers.slurm.scripts import NOTHING_TO_DO, REQUEUE
 from shardwise.plan.resolve import step_down
-from shardwise.rundir.checkpoints import list_checkpoints
+from shardwise.rundir.checkpoints import saved_step
 from shardwise.rundir.folder import RunFolder
 from shardwise.rundir.lock import RunLock, slurm_attempt
 from shardwise.rundir.log import LogFormatter
@@ -85,6 +87,8 @@ class Attempt:
 
     def end(self) -> int:
         state = self.folder.state()
+        if state.state == "finished":
+            log.info(self.folder.outcome())
         if state.state == "finished" or state.job_id != self.job_id:
             return 0
         own = state.launches[self.submission.launches_before :]
@@ -150,7 +154,7 @@ class Attempt:
         self.folder.record_end("stopped", reason)
         with self.folder.editing_state() as state:
             state.step = self._saved_step()
-        log.info("Stopped, with step %d saved. The same command continues the run.", state.step)
+        log.info(self.folder.outcome())
         return 0
 
     def _fail(self, reason: str, error: str) -> int:
@@ -167,10 +171,10 @@ class Attempt:
         return f"The job {what}, and may not start again ({bound}). Submit it again to continue."
 
     def _tokens(self) -> TokenData:
-        return TokenData.open(Path(self.folder.state().inputs["tokens"]))
+        return require_data(self.folder, self.folder.state()).tokens
 
     def _saved_step(self) -> int:
-        return next((checkpoint.step for checkpoint in list_checkpoints(self.folder.checkpoints)), 0)
+        return saved_step(self.folder.checkpoints)
 
     def _has_lost_a_node(self) -> bool:
         """The workers notice minutes before SLURM does, and to them it looks like any crash."""
@@ -205,6 +209,9 @@ def main(action: str, path: str) -> int:
     logging.getLogger("shardwise").addHandler(handler)
     logging.getLogger("shardwise").setLevel(logging.INFO)
     try:
+        if action in ("adopt", "restart"):
+            adopt(RunFolder.existing(path), fresh=action == "restart")
+            return 0
         attempt = Attempt(RunFolder.existing(path))
         return {"begin": attempt.begin, "end": attempt.end, "tokenise": attempt.tokenise}[action]()
     except (UserError, RunError) as error:

@@ -37,7 +37,7 @@ def check_disk(config: Config, shape: ModelShape, folder: RunFolder, total_steps
     if not os.access(existing, os.W_OK):
         raise UserError(f"run.dir={folder.path} cannot be written: no permission in {existing}. Choose another folder.")
     one, free = Layout(config, shape).checkpoint_bytes, shutil.disk_usage(existing).free
-    left_by_a_kill = [*folder.checkpoints.glob(".partial-*/*"), *folder.path.glob(".model.partial/*")]
+    left_by_a_kill = [*folder.checkpoints.glob(".partial-*/*"), *folder.path.glob(".model.partial*/*")]
     free += sum(file.stat().st_size for file in left_by_a_kill)
     checkpoints = list_checkpoints(folder.checkpoints)
     kept, keep = len(checkpoints), config.checkpoint.keep

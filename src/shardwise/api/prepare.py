@@ -3,26 +3,28 @@
 import logging
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from shardwise import hub
 from shardwise.api.base_model import check_weights, write_skeleton
+from shardwise.api.inputs import Inputs, input_paths, read_inputs, with_model_commit
 from shardwise.api.preflight import check_disk, check_method
+from shardwise.api.preview import preview_folder, write_starter
 from shardwise.config import Config
-from shardwise.data.prepare import PreparedData, check_sources, prepare
+from shardwise.data.prepare import check_sources
+from shardwise.data.prepared import PreparedData
 from shardwise.data.steps import Steps
 from shardwise.errors import UserError
-from shardwise.files import write_atomically
+from shardwise.files import rescue, write_atomically
 from shardwise.launchers.files import write_launch_files
 from shardwise.plan.resolve import Resolved, resolve
 from shardwise.plan.shape import ModelShape, model_shape
-from shardwise.rundir.checkpoints import list_checkpoints
+from shardwise.rundir.checkpoints import list_checkpoints, saved_step
 from shardwise.rundir.folder import RunFolder
-from shardwise.rundir.identity import check_same_inputs, check_same_settings
+from shardwise.rundir.identity import check_same_inputs, check_same_settings, check_skipped_steps
 from shardwise.rundir.lock import RunLock
-from shardwise.rundir.metrics import read_metrics
 from shardwise.rundir.state import RunState
 
 log = logging.getLogger(__name__)
@@ -33,88 +35,129 @@ class PreparedRun:
     asked: Config  # with its `auto` values
     resolved: Resolved
     shape: ModelShape
-    data: PreparedData
+    inputs: Inputs
     weights: Path | None  # None when a dry run would have had to download them
     fingerprints: dict[str, str]
     total_steps: int
     fresh: bool
     finished: bool  # there is nothing left to do
+    preview: RunFolder | None  # where a dry run writes, if the run has begun
 
     @property
     def config(self) -> Config:
         return self.resolved.config
 
     @property
+    def pinned(self) -> Config:
+        """As asked, but with the commit of the model that the run began on."""
+        return self.asked.model_copy(update={"model": self.config.model})
+
+    @property
+    def data(self) -> PreparedData:
+        return self.inputs.data
+
+    @property
     def folder(self) -> RunFolder:
         return RunFolder.of(self.asked)
 
+    @property
+    def written_to(self) -> RunFolder:
+        return self.preview or self.folder
 
-def prepare_run(asked: Config, *, fresh: bool = False, dry_run: bool = False) -> PreparedRun:
+    def starter(self, script: str) -> Path:
+        """What the user runs, for one of the scripts that were written to `launch/`."""
+        written = self.written_to.launch / script
+        return write_starter(self.preview, written, self.folder, self.fresh) if self.preview else written
+
+
+def prepare_run(
+    asked: Config, *, fresh: bool = False, dry_run: bool = False, inputs: Inputs | None = None
+) -> PreparedRun:
     """Every check, the cheap ones first, and the tokens. The run folder is only read."""
-    folder = RunFolder.of(asked)
-    check_sources(asked)
-    folder.check_usable()
-    RunLock(folder.path).check_free()
-    begun = None if fresh else _begun_run(folder)
-    if begun:
-        check_same_settings(begun, asked)
-    shape = model_shape(asked.model)
-    check_method(asked, shape)
+    folder, begun = RunFolder.of(asked), check_folder(asked, fresh)
+    pinned = with_model_commit(asked, begun)
+    shape = model_shape(pinned.model)
+    check_method(pinned, shape)
 
-    data = prepare(asked)
-    resolved = resolve(asked, data.tokens)
-    total_steps = Steps(len(data.tokens.train), asked.train).total
+    inputs = inputs or read_inputs(pinned, begun)
+    resolved = resolve(pinned, inputs.data.tokens)
+    total_steps = Steps(len(inputs.data.tokens.train), asked.train).total
     finished = begun is not None and folder.is_finished(total_steps)
-    if begun and begun.step and not finished and not list_checkpoints(folder.checkpoints):
-        from_model = f", or train on in another run.dir with model={folder.model}" * folder.model.is_dir()
-        raise UserError(
-            f"{folder.path} had reached step {begun.step}, but its checkpoints are gone. "
-            f"Restore them, start again with --fresh{from_model}."
-        )
-    if not finished:
-        check_disk(resolved.config, shape, folder, total_steps)
-
-    weights = hub.weights_on_disk(asked.model) if dry_run and not begun else hub.weights_folder(asked.model)
-    fingerprints = {"data": data.fingerprint} | ({"model": hub.weights_fingerprint(weights)} if weights else {})
+    weights = hub.weights_on_disk(pinned.model) if dry_run and not begun else hub.weights_folder(pinned.model)
+    fingerprints = inputs.fingerprints | ({"model": hub.weights_fingerprint(weights)} if weights else {})
     if begun:
         check_same_inputs(begun, asked, fingerprints, total_steps)
-    if weights:
-        check_weights(asked, weights, data)
-    else:
+    if not finished:
+        if begun:
+            _check_checkpoints(folder, begun)
+        check_skipped_steps(begun or RunState(), asked, saved_step(folder.checkpoints) if begun else 0, total_steps)
+        check_disk(resolved.config, shape, folder, total_steps)
+    if not weights:
         log.warning(
             "A dry run does not download weights. "
             "Before you start run.sh by hand, run `hf download %s` and repeat this command.",
             asked.model.name,
         )
-    return PreparedRun(asked, resolved, shape, data, weights, fingerprints, total_steps, fresh, finished)
+    elif not finished:
+        check_weights(pinned, weights, inputs.data)
+    preview = preview_folder(resolved.config, fresh) if dry_run and folder.has_begun() else None
+    return PreparedRun(asked, resolved, shape, inputs, weights, fingerprints, total_steps, fresh, finished, preview)
+
+
+def check_folder(asked: Config, fresh: bool) -> RunState | None:
+    """Returns the state of the run that is to be continued, if there is one."""
+    folder = RunFolder.of(asked)
+    if fresh or not folder.has_begun():
+        check_sources(asked)
+    if fresh and folder.exists():
+        folder.check_movable(input_paths(asked))
+    folder.check_usable(input_paths(asked))
+    RunLock(folder.path).check_free()
+    if begun := None if fresh else _begun_run(folder):
+        check_same_settings(begun, asked)
+    return begun
 
 
 @contextmanager
 def written(run: PreparedRun) -> Iterator[RunLock]:
     """Writes the run folder, and holds it."""
-    folder = run.folder
-    if run.fresh and folder.exists():
+    folder = run.written_to
+    if run.preview:
+        moves = ", and would move it aside" * run.fresh
+        log.info("This leaves %s as it is%s. The files are in %s.", run.folder.path, moves, folder.path)
+    elif run.fresh and folder.exists():
         RunLock(folder.path).check_free()
-        folder.move_aside(run.asked)
+        folder.move_aside()
     folder.create()
     lock = RunLock(folder.path)
     with lock.held():
-        state = folder.state() if folder.exists() else RunState()
-        if _begun_run(folder):  # again, since another command may have begun it while this one prepared
+        source = folder if run.fresh else run.folder
+        state, begun = source.state() if source.exists() else RunState(), _begun_run(source)
+        if begun:  # again, since another command may have begun it while this one prepared
             check_same_settings(state, run.asked)
             check_same_inputs(state, run.asked, run.fingerprints, run.total_steps)
         else:
+            state.fingerprints, state.skipped_steps = {}, []
+        if run.preview or not begun:
             state.total_steps = run.total_steps
-            shutil.rmtree(folder.skeleton, ignore_errors=True)
-        state.learned = run.asked.learned()
-        state.fingerprints |= run.fingerprints
-        state.inputs = {"tokens": str(run.data.folder)} | ({"weights": str(run.weights)} if run.weights else {})
-        folder.write_state(state)
-        if not folder.skeleton.exists():
-            write_skeleton(run.asked, run.data, folder.skeleton)
+        folder.write_state(_with_inputs(state, run))
+        if not (begun and folder.skeleton.exists()):
+            _replace_skeleton(run, folder)
         write_layout(folder, run.resolved)
         folder.stop_file.unlink(missing_ok=True)
         yield lock
+
+
+def record_finished(run: PreparedRun) -> None:
+    """Nothing is left to train, but exporting must find a base model that has moved."""
+    folder, state = run.folder, run.folder.state()
+    if (state.state, state.learned, state.inputs.get("weights")) == ("finished", run.asked.learned(), str(run.weights)):
+        return
+    with suppress(OSError), RunLock(folder.path).held():  # somebody else's run is finished all the same
+        config = folder.config().replace(run.config.learned())
+        folder.write_state(_with_inputs(folder.state(), run))
+        write_atomically(folder.config_file, config.to_yaml())
+        folder.record_end("finished", "finished")
 
 
 def write_layout(folder: RunFolder, resolved: Resolved) -> None:
@@ -126,10 +169,45 @@ def write_layout(folder: RunFolder, resolved: Resolved) -> None:
 
 
 def _begun_run(folder: RunFolder) -> RunState | None:
-    """A run that has not made a step has nothing to lose, so its settings may still change."""
     if not folder.exists():
         return None
-    state, checkpoints = folder.state(), list_checkpoints(folder.checkpoints)
-    for checkpoint in checkpoints:
+    state = folder.state()
+    for checkpoint in list_checkpoints(folder.checkpoints):
         checkpoint.manifest()  # refuses a newer format
-    return state if checkpoints or folder.model.exists() or read_metrics(folder.metrics_file, recent=True) else None
+    return state if folder.has_begun() else None
+
+
+def _check_checkpoints(folder: RunFolder, state: RunState) -> None:
+    """Workers share the checksums. A finished run's are read here, so that a launch that cannot work leaves it so."""
+    checkpoints, has_model = list_checkpoints(folder.checkpoints), folder.model.is_dir()
+    if not checkpoints and state.step:
+        problem = "its checkpoints are gone"
+    elif has_model and checkpoints and all(damage := [each.damage(each.files()) for each in checkpoints]):
+        problem = f"its checkpoints are damaged ({checkpoints[0].path.name}: {damage[0]})"
+    else:
+        return
+    from_model = f", or train on in another run.dir with model={folder.model}" * has_model
+    raise UserError(
+        f"{folder.path} had reached step {state.step}, but {problem}. "
+        f"Restore them, start again with --fresh{from_model}."
+    )
+
+
+def _with_inputs(state: RunState, run: PreparedRun) -> RunState:
+    state.began_in = state.began_in or str(run.folder.path if run.fresh else run.folder.last_place())
+    state.learned, state.commits = run.asked.learned(), run.inputs.commits
+    state.fingerprints |= run.fingerprints
+    state.held_out_by = "tokens" if run.inputs.held_out_by_tokens else "rows"
+    state.inputs = {"tokens": str(run.data.folder)} | ({"weights": str(run.weights)} if run.weights else {})
+    return state
+
+
+def _replace_skeleton(run: PreparedRun, folder: RunFolder) -> None:
+    """That of settings that never made a step."""
+    new = folder.path / ".skeleton"
+    shutil.rmtree(new, ignore_errors=True)
+    write_skeleton(run.config, run.data, new)
+    if folder.skeleton.exists():
+        rescue(folder.skeleton, [path.name for path in new.iterdir()], folder.path / "exports" / "kept-skeleton")
+        shutil.rmtree(folder.skeleton)
+    new.rename(folder.skeleton)

@@ -6,16 +6,15 @@ from importlib.metadata import version
 from pathlib import Path
 
 import shardwise
+from shardwise.api.inputs import data_files
 from shardwise.config import Config
-from shardwise.data.sources.locate import locate_on_disk, requests
 from shardwise.rundir.submission import Submission
 
 _LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed", "peft")
 
 
 def new_submission(asked: Config) -> Submission:
-    on_disk = [request for request in requests(asked.data) if not request.on_hub]
-    sources = {str(file): _stamp(file) for request in on_disk for file in locate_on_disk(request).files}
+    sources = {str(file): _stamp(file) for file in data_files(asked)}
     # Only the keys that were set: a degree of 1 that the user typed closes that axis, and the default does not.
     return Submission(asked=asked.model_dump(mode="json", exclude_unset=True), code=_code(), sources=sources)
 

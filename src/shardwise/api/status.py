@@ -1,11 +1,11 @@
 """Where a run stands."""
 
-import json
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
-from pydantic import Field
+from pydantic import Field, TypeAdapter
 
 from shardwise.launchers.slurm.commands import SlurmError
 from shardwise.launchers.slurm.jobs import Job
@@ -19,6 +19,7 @@ from shardwise.rundir.submission import read_submission
 
 log = logging.getLogger(__name__)
 
+_SAMPLES = TypeAdapter(list[dict[str, str]])
 _DIED = "The job died without saying why: it was killed, or its machine went down."
 
 
@@ -34,6 +35,7 @@ class RunStatus(RunState):
     eval_loss: float | None = None
     tokens_per_s: float | None = None
     seconds_left: float | None = None
+    script: Path | None = Field(None, exclude=True)  # what starts the run, after `train` with `dry_run`
     samples: list[dict[str, str]] = Field([])
 
 
@@ -60,8 +62,8 @@ def run_status(folder: RunFolder, jobs: Mapping[str, Job] | None = None) -> RunS
         log.warning("SLURM cannot be asked about job %s, so this may be out of date. %s", job_id, silence)
     if result.state == "finished" and folder.model.is_dir():
         result.model_dir = folder.model
-    if folder.samples_file.is_file():
-        result.samples = json.loads(folder.samples_file.read_bytes())
+    with suppress(OSError, ValueError):  # there is none, or it is not ours
+        result.samples = _SAMPLES.validate_json(folder.samples_file.read_bytes())
     _add_metrics(result, folder)
     return result
 

@@ -10,7 +10,7 @@ from shardwise.api.sweep.results import SweepStatus, jobs_of, sweep_status
 from shardwise.files import typed_path
 from shardwise.launchers.slurm.commands import SlurmError
 from shardwise.launchers.slurm.jobs import Job, cancel, forbid_requeue, read_job
-from shardwise.launchers.slurm.queue import active_job
+from shardwise.launchers.slurm.queue import active_job, check_can_do_without_slurm
 from shardwise.rundir.folder import RunFolder
 from shardwise.rundir.lock import RunLock
 from shardwise.rundir.submission import read_submission
@@ -52,10 +52,7 @@ def _stop_jobs(runs: list[RunFolder]) -> bool:
     try:
         active = _active_jobs(runs)
     except SlurmError as error:
-        log.warning(
-            "SLURM cannot be asked, so a job that is waiting stays in the queue. %s", str(error).splitlines()[0]
-        )
-        return False
+        return _stop_without_slurm(runs, error)
     for run, job in active.items():
         run.request_stop()  # a job that starts at this instant finds it too
         if not job.is_waiting:
@@ -74,6 +71,19 @@ def _stop_jobs(runs: list[RunFolder]) -> bool:
         if run.state().state in ("queued", "running") and not RunLock(run.path).holder():
             run.record_end("stopped", "request")
     return bool(active)
+
+
+def _stop_without_slurm(runs: list[RunFolder], silence: SlurmError) -> bool:
+    """A job that is running finds the request by itself. Of any other, nothing is known."""
+    running = [run for run in runs if RunLock(run.path).holder()]
+    for run in running:
+        run.request_stop()
+    for run in running:
+        _stop_holder(run)
+    for run in runs:
+        if run not in running:
+            check_can_do_without_slurm(run, silence)
+    return bool(running)
 
 
 def _active_jobs(runs: list[RunFolder]) -> dict[RunFolder, Job]:

@@ -8,12 +8,13 @@ from pydantic import Field
 
 from shardwise import hub
 from shardwise.api.base_model import check_weights
+from shardwise.api.inputs import find_run
 from shardwise.api.preflight import check_disk, check_method
-from shardwise.api.prepare import PreparedRun, prepare_run, write_layout, written
+from shardwise.api.prepare import PreparedRun, check_folder, prepare_run, record_finished, write_layout, written
 from shardwise.api.provenance import new_submission
 from shardwise.api.status import RunStatus, run_status
 from shardwise.config import Config
-from shardwise.data.prepare import check_sources, is_prepared, source_bytes
+from shardwise.data.prepare import is_prepared, source_bytes
 from shardwise.data.sources import hub_sets
 from shardwise.data.sources.locate import requests
 from shardwise.files import format_bytes
@@ -41,10 +42,10 @@ class Submitted(RunStatus):
 
 def submit(config: Config, *, dry_run: bool = False, fresh: bool = False) -> Submitted:
     """Returns once the job is queued; its id is `job_id`."""
+    config = find_run(config)
     folder = RunFolder.of(config)
-    check_sources(config)
-    folder.check_usable()
     check_not_queued(folder)
+    check_folder(config, fresh)
     config = on_cluster(config)
     ask_slurm(config, job_options(with_target(config)), dry_run)  # before anything slow
 
@@ -53,6 +54,8 @@ def submit(config: Config, *, dry_run: bool = False, fresh: bool = False) -> Sub
     elif (run := prepare_run(config, fresh=fresh, dry_run=dry_run)).finished:
         log.info("Nothing to do: the run is finished. To train longer, raise train.steps and name its run.dir.")
         scripts = []
+        if not dry_run:
+            record_finished(run)
     else:
         check_not_queued(folder)  # again, since preparing may have taken minutes
         log.info(run.resolved.summary)
@@ -81,7 +84,8 @@ def options_for(resolved: Resolved) -> Options:
 
 def write_for_slurm(run: PreparedRun) -> Path:
     with written(run):
-        return _write_job(run.asked, run.resolved)
+        _write_job(run.pinned, run.resolved, run.written_to)
+        return run.starter("job.sbatch")
 
 
 def record_job(folder: RunFolder, job_id: str, job_name: str | None, tokenise_job: str | None = None) -> None:
@@ -97,8 +101,7 @@ def slurm_name(job_id: str) -> str | None:
     return next((job.name for job in read_jobs([job_id]).values()), None)
 
 
-def _write_job(asked: Config, resolved: Resolved) -> Path:
-    folder = RunFolder.of(asked)
+def _write_job(asked: Config, resolved: Resolved, folder: RunFolder) -> Path:
     script = write_job(resolved.config, folder.path, options_for(resolved))
     new_submission(asked).write(folder)
     return script
@@ -134,17 +137,22 @@ def _write_without_tokens(config: Config, dry_run: bool, fresh: bool) -> list[Pa
         "%s of data is above cluster.login_data_mib, so a CPU job tokenises it.", format_bytes(source_bytes(config))
     )
     ask_slurm(config, tokenise_options(config), dry_run, extra=[])
-    RunLock(folder.path).check_free()
     check_method(config, shape)
     resolved = resolve(config, None)
     check_disk(resolved.config, shape, folder)
     if not dry_run:
         check_weights(config, hub.weights_folder(config.model), None)
+    if dry_run and folder.has_begun():
+        log.info(
+            "This leaves %s as it is, and would move it aside. For the scripts, name another run.dir.", folder.path
+        )
+        return []
     if fresh and folder.exists():
-        folder.move_aside(config)
+        RunLock(folder.path).check_free()
+        folder.move_aside()
     folder.create()
     first = write_tokenise_job(config, folder.path)
     with RunLock(folder.path).held():
         folder.write_state(RunState(learned=config.learned()))
         write_layout(folder, resolved)
-        return [first, _write_job(config, resolved)]
+        return [first, _write_job(config, resolved, folder)]

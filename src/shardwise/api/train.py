@@ -10,8 +10,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from shardwise.api.inputs import find_run
 from shardwise.api.preflight import check_this_machine
-from shardwise.api.prepare import PreparedRun, prepare_run, write_layout, written
+from shardwise.api.prepare import PreparedRun, prepare_run, record_finished, write_layout, written
 from shardwise.api.status import RunStatus, run_status
 from shardwise.config import Config
 from shardwise.errors import Interrupted, RunError
@@ -37,12 +38,14 @@ class OutOfMemoryError(RunError):
 
 def train(config: Config, *, dry_run: bool = False, fresh: bool = False, progress: Progress | None = None) -> RunStatus:
     """Returns when the run has finished or stopped. `progress` takes the place of the log's progress lines."""
-    config = use_allocation(config, dry_run)
+    config = use_allocation(find_run(config), dry_run)
     run = prepare_run(config, fresh=fresh, dry_run=dry_run)
     if run.finished:
         log.info(
             "Nothing to do. To train longer, raise train.steps and add %s.", shlex.quote(f"run.dir={config.run.dir}")
         )
+        if not dry_run:
+            record_finished(run)
         return run_status(run.folder)
     if not dry_run and not allocation_command(run.config, run.folder):
         check_this_machine(run.config, run.shape)
@@ -51,7 +54,7 @@ def train(config: Config, *, dry_run: bool = False, fresh: bool = False, progres
         log.info("%d steps of %d examples, in %s", run.total_steps, config.train.batch_size, run.folder.path)
         if not dry_run:
             _train_until_it_fits(run, lock, progress)
-    return run_status(run.folder)
+    return run_status(run.folder).model_copy(update={"script": run.starter("run.sh") if dry_run else None})
 
 
 def _train_until_it_fits(run: PreparedRun, lock: RunLock, progress: Progress | None) -> None:
@@ -66,7 +69,7 @@ def _train_until_it_fits(run: PreparedRun, lock: RunLock, progress: Progress | N
 
 def with_leaner_layout(run: PreparedRun) -> PreparedRun | None:
     """For the holder of the lock, after the run has gone out of memory."""
-    if not (leaner := step_down(run.asked, run.config, run.data.tokens)):
+    if not (leaner := step_down(run.pinned, run.config, run.data.tokens)):
         return None
     log.warning("Out of memory. Continuing with a leaner layout, which learns the same. %s", leaner.summary)
     write_layout(run.folder, leaner)
@@ -113,11 +116,13 @@ def settle(run: PreparedRun, job: LocalJob, lock: RunLock, interrupted: bool) ->
     lock.verify()
     state = folder.state()
     if state.state in ("finished", "stopped"):
+        job.write_last_line(folder.outcome())
         return
     killed = job.killing_signal()
     if state.state != "failed" and (interrupted or (killed and killed[1] in (signal.SIGTERM, signal.SIGINT))):
         folder.record_end("stopped", "signal")
         folder.stop_file.unlink(missing_ok=True)
+        job.write_last_line(folder.outcome())
         return
     error = state.error or job.first_error()
     free, needed = shutil.disk_usage(folder.path).free, Layout(run.config, run.shape).checkpoint_bytes
@@ -125,6 +130,7 @@ def settle(run: PreparedRun, job: LocalJob, lock: RunLock, interrupted: bool) ->
         error += f"\nThe disk is full: a checkpoint needs {format_bytes(needed)}, and {format_bytes(free)} is free."
     with suppress(OSError):
         folder.record_end("failed", "error", error)
+    job.write_last_line(f"Failed: {error}")
     if state.state != "failed":  # no worker was left to write it
         write_report(folder)
     out_of_memory = [launch.reason for launch in state.launches[job.launches_before :]] == ["out_of_memory"]

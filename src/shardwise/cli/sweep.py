@@ -69,5 +69,7 @@ def print_sweep(result: "SweepStatus") -> None:
             out.print(f"\n{trial.dir.name} {trial.state}: {trial.error}" + (f"\nLog: {trial.log}" if trial.log else ""))
     counts = ", ".join(f"{count} {state}" for state, count in Counter(trial.state for trial in result.trials).items())
     out.print(f"\n{counts}. The table is in {result.dir / 'results.csv'}")
+    if result.not_comparable:
+        out.print(result.not_comparable)
     if result.best_command:
         out.print(f"This repeats the best trial:\n{result.best_command}")

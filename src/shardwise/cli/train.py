@@ -27,9 +27,9 @@ def train(settings: Settings = None, dry_run: DryRun = False, fresh: Fresh = Fal
         result = api.train(config, dry_run=dry_run, fresh=fresh, progress=progress)
     if not dry_run:
         print_outcome(result)
-    elif (script := result.dir / "launch" / "run.sh").is_file():
+    elif result.script:
         err.print("Nothing was started. This runs `accelerate launch`:")
-        out.print(shlex.join(["bash", str(script), *["NODE_RANK", "HEAD_ADDRESS"] * (config.cluster.nodes > 1)]))
+        out.print(shlex.join(["bash", str(result.script), *["NODE_RANK", "HEAD_ADDRESS"] * (config.cluster.nodes > 1)]))
 
 
 @contextmanager

@@ -5,7 +5,9 @@ import json
 import logging
 import os
 import shutil
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,53 +18,33 @@ from shardwise.assets import cache_folder
 from shardwise.config import Config
 from shardwise.data.build import build
 from shardwise.data.model_files import read_template
+from shardwise.data.prepared import PreparedData, is_whole, seal
 from shardwise.data.shapes.convert import check_columns
 from shardwise.data.sources import hub_sets
 from shardwise.data.sources.locate import Located, locate_on_disk, requests
-from shardwise.data.store import TokenData
 from shardwise.data.summary import Summary
 from shardwise.errors import UserError
 from shardwise.files import publish
 
 log = logging.getLogger(__name__)
 
-_SUMMARY = "summary.json"
 _HASHED_BYTES = 64 << 20  # a larger file is known by its size and times
 _MODEL_FILES = ("config.json", "generation_config.json", "*token*", "vocab*", "merges.txt", "tekken.json", "*.jinja")
 
 
-@dataclass(frozen=True)
-class PreparedData:
-    folder: Path
-    tokens: TokenData
-    summary: Summary
-
-    @classmethod
-    def open(cls, folder: Path) -> "PreparedData":
-        return cls(folder, TokenData.open(folder), Summary.model_validate_json((folder / _SUMMARY).read_bytes()))
-
-    @property
-    def fingerprint(self) -> str:
-        """Of the training and evaluation tokens and labels alone."""
-        return self.summary.fingerprint
-
-    @property
-    def end_token_ids(self) -> list[int]:
-        """What generation must stop on: the template's end tokens, then EOS."""
-        return self.summary.end_token_ids
-
-
-def prepare(config: Config) -> PreparedData:
+def prepare(config: Config, hold_out_by_tokens: bool = False) -> PreparedData:
+    """`hold_out_by_tokens` is for runs that the first release began."""
     check_sources(config)
     model_folder = hub.tokenizer_folder(config.model)
     sources = [
         (hub_sets.downloaded(request) or hub_sets.download(request)) if request.on_hub else locate_on_disk(request)
         for request in requests(config.data)
     ]
-    folder = _cache_entry(config, sources, model_folder)
-    if not _is_whole(folder):
+    by_tokens = hold_out_by_tokens and bool(config.data.eval_fraction)
+    folder = _cache_entry(config, sources, model_folder, by_tokens)
+    if not is_whole(folder):
         try:
-            _build_once(config, sources, model_folder, folder)
+            _build_once(folder, partial(build, config, sources, model_folder, hold_out_by_tokens=by_tokens))
         except OSError as error:
             raise UserError(
                 f"Cannot write the tokens to {folder.parent}: {error.strerror or error}. "
@@ -71,7 +53,7 @@ def prepare(config: Config) -> PreparedData:
     prepared = PreparedData.open(folder)
     for warning in [located.note for located in sources if located.note] + prepared.summary.warnings:
         log.warning(warning)
-    return prepared
+    return replace(prepared, commits={each.request.source.path: each.commit for each in sources if each.commit})
 
 
 def check_sources(config: Config) -> None:
@@ -87,7 +69,7 @@ def check_sources(config: Config) -> None:
 def is_prepared(config: Config) -> bool:
     found = _at_hand(config)
     sources = [located for located in found if located]
-    return len(sources) == len(found) and _is_whole(_cache_entry(config, sources, hub.tokenizer_folder(config.model)))
+    return len(sources) == len(found) and is_whole(_cache_entry(config, sources, hub.tokenizer_folder(config.model)))
 
 
 def source_bytes(config: Config) -> int:
@@ -95,18 +77,42 @@ def source_bytes(config: Config) -> int:
     return sum(file.stat().st_size for located in _at_hand(config) if located for file in located.files)
 
 
+def source_files(config: Config) -> list[Path]:
+    """The user's files that the tokens are made from: the data on disk, the tokenizer and the template."""
+    on_disk = [
+        file for request in requests(config.data) if not request.on_hub for file in locate_on_disk(request).files
+    ]
+    template = [Path(config.model.chat_template)] if config.model.chat_template else []
+    return [*on_disk, *_model_files(hub.tokenizer_folder(config.model)), *template]
+
+
+def sources_fingerprint(config: Config) -> str:
+    """Of what the tokens are made from, wherever that lies and whichever version reads it."""
+    entries = [
+        [each.key, each.source.model_dump(exclude_none=True, exclude=None if each.on_hub else {"path"})]
+        + ([] if each.on_hub else [len(locate_on_disk(each).files)])
+        for each in requests(config.data)
+    ]
+    contents = [_identity(file) for file in source_files(config)]
+    return hashlib.sha256(json.dumps([entries, contents], sort_keys=True).encode()).hexdigest()[:16]
+
+
 def _at_hand(config: Config) -> list[Located | None]:
     return [hub_sets.downloaded(each) if each.on_hub else locate_on_disk(each) for each in requests(config.data)]
 
 
-def _cache_entry(config: Config, sources: list[Located], model_folder: Path) -> Path:
-    model_files = {file for pattern in _MODEL_FILES for file in model_folder.glob(pattern) if file.is_file()}
-    model_files.update(model_folder.glob("additional_chat_templates/*.jinja"))
+def _model_files(folder: Path) -> list[Path]:
+    found = {file for pattern in _MODEL_FILES for file in folder.glob(pattern) if file.is_file()}
+    return sorted(found.union(folder.glob("additional_chat_templates/*.jinja")))
+
+
+def _cache_entry(config: Config, sources: list[Located], model_folder: Path, by_tokens: bool = False) -> Path:
     code = Path(__file__).parent
     inputs = {
         "settings": config.data.model_dump(),
         "data": [[(str(file), _identity(file)) for file in located.files] for located in sources],
-        "model": {file.name: _identity(file) for file in sorted(model_files)},
+        "model": {file.name: _identity(file) for file in _model_files(model_folder)},
+        "by_tokens": by_tokens,
         "template": config.model.chat_template and read_template(config.model.chat_template),
         "code": [_identity(file) for file in sorted([*code.rglob("*.py"), *code.glob("*.jinja")])],
         "libraries": [version("transformers"), version("tokenizers")],
@@ -125,16 +131,7 @@ def _identity(path: Path) -> str:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def _is_whole(folder: Path) -> bool:
-    """Clusters purge old scratch files one by one."""
-    try:
-        sizes = json.loads((folder / "files.json").read_bytes())
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError):
-        return False
-
-
-def _build_once(config: Config, sources: list[Located], model_folder: Path, folder: Path) -> None:
+def _build_once(folder: Path, write: Callable[[Path], Summary]) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder.with_suffix(".lock"))
     try:
@@ -145,22 +142,14 @@ def _build_once(config: Config, sources: list[Located], model_folder: Path, fold
     # The draft has a name of its own, since some cluster file systems lock only within one node.
     draft = folder.with_suffix(f".draft-{os.uname().nodename}")
     try:
-        if _is_whole(folder):
+        if is_whole(folder):
             return
         shutil.rmtree(draft, ignore_errors=True)  # left by a command that was killed
         log.info("Tokenising the data. This happens once.")
-        summary = build(config, sources, model_folder, draft)
-        (draft / _SUMMARY).write_text(summary.model_dump_json(), encoding="utf-8")
-        _seal(draft)
-        if not _is_whole(folder):
+        seal(draft, write(draft))
+        if not is_whole(folder):
             shutil.rmtree(folder, ignore_errors=True)
             publish(draft, folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
         lock.release()
-
-
-def _seal(folder: Path) -> None:
-    files = [file for file in sorted(folder.rglob("*")) if file.is_file()]
-    sizes = {str(file.relative_to(folder)): file.stat().st_size for file in files}
-    (folder / "files.json").write_text(json.dumps(sizes))

@@ -90,9 +90,10 @@ def adamw(parameters: Sequence[tuple[Tensor, int]], config: Config) -> torch.opt
     return torch.optim.AdamW(groups, config.optim.lr, (0.9, 0.999), 1e-8, fused=config.compute.fused_optimizer or None)
 
 
+class NotFiniteError(RunError):
+    """Raised on every rank at once, before the step has changed the weights or Adam's state."""
+
+
 def require_finite(what: str, value: float) -> None:
     if not math.isfinite(value):
-        raise RunError(
-            f"The {what} is {value}, so the run stopped before this step changed the weights. "
-            "Look for broken weights or data, or start again with a lower optim.lr."
-        )
+        raise NotFiniteError(f"The {what} is {value}")

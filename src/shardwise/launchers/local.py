@@ -1,5 +1,6 @@
 """Runs `launch/run.sh` on this machine and watches it."""
 
+import logging
 import os
 import shutil
 import signal
@@ -15,7 +16,7 @@ from shardwise.engines.zero.settings import swap_folder
 from shardwise.launchers.failure import cause_of_failure, killing_signal
 from shardwise.rundir.folder import RunFolder
 from shardwise.rundir.lock import TOKEN_VARIABLE, RunLock
-from shardwise.rundir.log import messages
+from shardwise.rundir.log import LogFormatter, messages
 
 
 class LocalJob:
@@ -75,6 +76,10 @@ class LocalJob:
         psutil.wait_procs([process for process in processes if _is_alive(process)], timeout=1)
         if self._swap:
             shutil.rmtree(self._swap, ignore_errors=True)
+
+    def write_last_line(self, message: str) -> None:
+        with suppress(OSError), self.log_file.open("a", errors="backslashreplace") as log:  # the disk may be full
+            print(LogFormatter().format(logging.makeLogRecord({"msg": message, "levelno": logging.INFO})), file=log)
 
     def killing_signal(self) -> tuple[int, signal.Signals] | None:
         return killing_signal(self._output())

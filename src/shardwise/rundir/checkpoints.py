@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,9 +11,11 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from shardwise.errors import UserError
-from shardwise.files import publish
+from shardwise.files import publish, rescue, unused_name
 
 FORMAT = 1
+
+_OWN_FILE = re.compile(r"manifest\.json|(weights|exp_avg|exp_avg_sq)-\d+\.safetensors|\.nfs.*")
 
 
 class FileEntry(BaseModel):
@@ -73,14 +76,22 @@ class Checkpoint:
 
     def set_aside(self) -> None:
         """Keeps a damaged checkpoint for inspection, under a name that is not looked at."""
-        aside = self.path.with_name(f"damaged-{self.path.name}")
-        shutil.rmtree(aside, ignore_errors=True)
-        self.path.rename(aside)
+        self.path.rename(unused_name(self.path.with_name(f"damaged-{self.path.name}")))
+
+    def remove(self) -> None:
+        own = [path.name for path in self.path.iterdir() if _OWN_FILE.fullmatch(path.name)]
+        rescue(self.path, own, self.path.with_name(f"kept-{self.path.name}"))
+        # Renamed first, so that a kill halfway through does not leave what looks like a damaged checkpoint.
+        shutil.rmtree(self.path.rename(self.path.with_name(f".partial-{self.path.name}")), ignore_errors=True)
 
 
 def list_checkpoints(folder: Path) -> list[Checkpoint]:
     """Newest first."""
     return [Checkpoint(path) for path in sorted(folder.glob("step-" + "[0-9]" * 8), reverse=True)]
+
+
+def saved_step(folder: Path) -> int:
+    return next((checkpoint.step for checkpoint in list_checkpoints(folder)), 0)
 
 
 def staging_folder(folder: Path, step: int, token: str) -> Path:
@@ -100,6 +111,5 @@ def commit(staging: Path, manifest: Manifest, keep: int) -> Checkpoint:
     checkpoint = Checkpoint(folder / f"step-{manifest.step:08d}")
     publish(staging, checkpoint.path)
     for old in list_checkpoints(folder)[keep:]:
-        # Renamed first, so that a kill halfway through does not leave what looks like a damaged checkpoint.
-        shutil.rmtree(old.path.rename(folder / f".partial-{old.path.name}"), ignore_errors=True)
+        old.remove()
     return checkpoint

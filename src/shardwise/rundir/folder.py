@@ -2,22 +2,35 @@
 
 import json
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from pathlib import Path
 from typing import Self
 
+from shardwise.assets import cache_folder
 from shardwise.config import Config
+from shardwise.config.text import read_settings
 from shardwise.config.validate import read_config
 from shardwise.errors import UserError
-from shardwise.files import typed_path, write_atomically
+from shardwise.files import typed_path, unused_name, write_atomically
+from shardwise.rundir.checkpoints import list_checkpoints
+from shardwise.rundir.lock import RunLock
+from shardwise.rundir.metrics import read_metrics
+from shardwise.rundir.paths import follow_move
 from shardwise.rundir.state import FORMAT, RunState, State, now
 
 log = logging.getLogger(__name__)
 
-_OWN_NAMES = ("config.yaml", "metrics.jsonl", "checkpoints", "model", "results.csv")
+# All that a run or a sweep writes at the top of its folder.
+OWN_NAMES = (
+    *("config.yaml", "run.json", "lock.json", "metrics.jsonl", "samples.json", "report.html", "stop"),
+    *("launch", "logs", "checkpoints", "skeleton", "model", "exports", "profile", "trackers"),
+    *("sweep.json", "results.csv"),
+)
 
 
 @dataclass(frozen=True)
@@ -58,6 +71,11 @@ class RunFolder:
         return self.path / "launch"
 
     @property
+    def tokens(self) -> Path:
+        """The run's own copy, which outlives the cache and the version that made it."""
+        return self.launch / "tokens"
+
+    @property
     def logs(self) -> Path:
         return self.path / "logs"
 
@@ -80,15 +98,37 @@ class RunFolder:
     def exists(self) -> bool:
         return (self.path / "run.json").is_file()
 
-    def check_usable(self) -> None:
-        """A run must not write over files that are not a run's."""
-        if self.path.exists() and not self.path.is_dir():
-            raise UserError(f"run.dir={self.path} is a file. Choose a folder.")
-        if not self.exists() and (taken := [name for name in _OWN_NAMES if (self.path / name).exists()]):
+    def has_begun(self) -> bool:
+        """A run that has not made a step has nothing to lose, so its settings may still change."""
+        traces = (self.model.exists(), list_checkpoints(self.checkpoints), read_metrics(self.metrics_file, recent=True))
+        return self.exists() and any(traces)
+
+    def check_usable(self, inputs: Iterable[Path] = ()) -> None:
+        """A run must not write over files that are not a run's, nor over those that it reads."""
+        if os.path.lexists(self.path) and not self.path.is_dir():
+            what = "a file" if self.path.exists() else "a link that leads nowhere"
+            raise UserError(f"run.dir={self.path} is {what}. Choose a folder.")
+        taken = [name for name in OWN_NAMES if os.path.lexists(self.path / name)]
+        if RunLock(self.path).is_written():  # by a command that is about to write run.json
+            taken.remove("lock.json")
+        if taken and not self._is_run():
             raise UserError(f"run.dir={self.path} is not a run, but already has {taken[0]}. Choose another folder.")
+        # An export is never replaced, so it may be an input.
+        if inside := _first_inside([self.path / name for name in taken if name != "exports"], inputs):
+            raise UserError(f"run.dir={self.path} writes to {inside}, which is one of its inputs. Move that out.")
 
     def config(self) -> Config:
-        return read_config(self.config_file).replace({"run.dir": str(self.path)})
+        """Inputs that have moved along with the run are found where they are now."""
+        recorded = read_config(self.config_file)
+        return follow_move(recorded, Path(recorded.run.dir or self.path), self.path).replace(
+            {"run.dir": str(self.path)}
+        )
+
+    def last_place(self) -> Path:
+        """Where the folder was when its paths were written down."""
+        with suppress(UserError):
+            return Path(read_settings(self.config_file).get("run.dir") or self.path)
+        return self.path
 
     def state(self) -> RunState:
         path = self.path / "run.json"
@@ -102,6 +142,8 @@ class RunFolder:
             return RunState.model_validate(fields)
         except (ValueError, KeyError, TypeError):
             raise UserError(f"{path} is damaged. Restore it from a copy, or start again with --fresh.") from None
+        except OSError as error:
+            raise UserError(f"Cannot read {path}: {error.strerror}.") from None
 
     def write_state(self, state: RunState) -> None:
         write_atomically(self.path / "run.json", state.model_dump_json(indent=2) + "\n")
@@ -119,6 +161,13 @@ class RunFolder:
             if state.launches and state.launches[-1].ended is None:
                 state.launches[-1].ended, state.launches[-1].reason = now(), reason
 
+    def outcome(self) -> str:
+        """For the last line of a log."""
+        state = self.state()
+        if state.state == "finished":
+            return f"Finished after {state.step} steps. The model is in {self.model}"
+        return f"Stopped, with step {state.step} saved. The same command continues the run."
+
     def request_stop(self, reason: str = "request") -> None:
         write_atomically(self.stop_file, reason)
 
@@ -130,7 +179,8 @@ class RunFolder:
 
     def is_finished(self, total_steps: int) -> bool:
         state = self.state()
-        return state.state == "finished" and state.step >= total_steps and self.model.is_dir()
+        # `model/` leaves before a longer run's first step, so a launch that failed earlier has undone nothing.
+        return state.step >= total_steps and self.model.is_dir()
 
     def create(self) -> None:
         try:
@@ -138,15 +188,35 @@ class RunFolder:
         except OSError as error:
             raise UserError(f"Cannot create run.dir={self.path}: {error.strerror}. Choose another folder.") from None
 
-    def move_aside(self, config: Config) -> None:
-        """For `--fresh`. `config` is that of the run that takes its place."""
-        inputs = [config.model.name, config.data.path, config.data.eval_path, config.model.chat_template]
-        for needed in (Path.cwd(), *(Path(name) for name in inputs if isinstance(name, str))):
-            if needed.is_absolute() and needed.resolve().is_relative_to(self.path.resolve()):
-                raise UserError(f"--fresh would move {self.path}, and {needed} with it. Choose another run.dir.")
-        stem = f"{self.path.name}.{datetime.now():%Y%m%d-%H%M%S}"
-        names = (self.path.with_name(stem + (f"-{attempt}" if attempt else "")) for attempt in range(1000))
+    def check_movable(self, inputs: Iterable[Path]) -> None:
+        """For `--fresh`. `inputs` are those of the run that takes its place."""
+        if inside := _first_inside([self.path], [Path.cwd(), cache_folder(), *inputs]):
+            raise UserError(f"--fresh would move {self.path}, and {inside} with it. Choose another run.dir.")
+
+    def move_aside(self) -> None:
+        real = self.path.resolve()  # a link stays, so that the new run is on the same disk
         try:
-            log.info("Moved the earlier run to %s.", self.path.rename(next(n for n in names if not n.exists())))
+            aside = real.rename(unused_name(real.with_name(f"{real.name[:200]}.{datetime.now():%Y%m%d-%H%M%S}")))
+            real.mkdir()
         except OSError as error:
             raise UserError(f"--fresh cannot move {self.path}: {error.strerror}. Choose another run.dir.") from None
+        log.info("Moved the earlier run to %s.", aside)
+
+    def _is_run(self) -> bool:
+        """Other programs write a run.json too. Ours may be damaged, which `--fresh` mends."""
+        with suppress(OSError, ValueError, TypeError):
+            if {"format", "total_steps", "launches"} <= set(json.loads((self.path / "run.json").read_bytes())):
+                return True
+        return self.exists() and self.config_file.is_file() and (self.skeleton / "config.json").is_file()
+
+
+def _first_inside(places: list[Path], paths: Iterable[Path]) -> Path | None:
+    """Also one that is only reached through such a place, by a link in it."""
+    real = {place.resolve() for place in places}
+
+    @cache
+    def is_inside(path: Path) -> bool:
+        resolved = path.resolve()
+        return not real.isdisjoint((resolved, *resolved.parents)) or (path != path.parent and is_inside(path.parent))
+
+    return next(filter(is_inside, paths), None) if real else None

@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import socket
+import tempfile
 import threading
 import time
 import uuid
@@ -21,7 +22,7 @@ import psutil
 from filelock import SoftFileLock, Timeout
 
 from shardwise.errors import RunError, UserError
-from shardwise.files import write_atomically
+from shardwise.files import is_elsewhere, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,10 @@ TOKEN_VARIABLE = "SHARDWISE_LOCK"
 
 HEARTBEAT_SECONDS = 10
 STALE_SECONDS = 90
+_MOST_SKEW_SECONDS = 900
 _ORPHAN_WAIT_SECONDS = 120
+
+_seen_dead: set[str] = set()  # tokens; one command asks several times
 
 
 @dataclass
@@ -40,6 +44,7 @@ class Holder:
     processes: list[tuple[int, float]]  # id and start time; the one that took the lock comes first
     job_id: str | None = None
     restarts: str | None = None  # tells one attempt of a SLURM job from the next
+    folder: str | None = None  # tells the run from a copy of it
 
     def describe(self) -> str:
         return f"SLURM job {self.job_id}" if self.job_id else f"process {self.processes[0][0]} on {self.host}"
@@ -58,40 +63,34 @@ class RunLock:
 
     def holder(self) -> Holder | None:
         """The living holder, if any."""
-        try:
-            holder, silent_for = self._read(), time.time() - self._path.stat().st_mtime
-        except FileNotFoundError:
-            return None
-        if holder is None:
+        if (holder := self._read()) is None or is_elsewhere(holder.folder, self._path.parent):
             return None
         living = holder.living_processes()
-        return holder if (silent_for < STALE_SECONDS if living is None else any(living)) else None
+        return holder if (self._silent_seconds() < STALE_SECONDS if living is None else any(living)) else None
 
     def check_free(self) -> None:
         deadline, told = time.monotonic() + _ORPHAN_WAIT_SECONDS, False
-        while (holder := self.holder()) and holder.token != self.token and not _is_earlier_attempt(holder):
+        while holder := self._rival():
             living = holder.living_processes()
             if living is None or living[0] or time.monotonic() > deadline:
-                dead = f" If it has died, the folder is free after {STALE_SECONDS} s." if living is None else ""
-                raise UserError(
-                    f"{self._path.parent} is in use by {holder.describe()}. "
-                    f"Stop it with `shardwise stop`, or choose another run.dir.{dead}"
-                )
+                raise self._in_use(holder)
             if not told:
                 log.info("The last command on this run was killed. Waiting for its workers to save and stop.")
                 told = True
             time.sleep(0.2)
+        self._check_silent()
 
     @contextmanager
     def held(self) -> Iterator[None]:
         """Takes the lock, or joins the command that holds it with the same token."""
         self.check_free()
         with self._one_at_a_time():
-            self.check_free()
+            if rival := self._rival():
+                raise self._in_use(rival)
             holder = self.holder()
             joined = holder is not None and holder.token == self.token
             if not (holder and joined):
-                holder = Holder(self.token, socket.gethostname(), [], *slurm_attempt())
+                holder = Holder(self.token, socket.gethostname(), [], *slurm_attempt(), str(self._path.parent))
             if holder.host == socket.gethostname():
                 holder.processes.append((os.getpid(), start_time(os.getpid()) or 0.0))
             write_atomically(self._path, json.dumps(asdict(holder)))
@@ -108,6 +107,10 @@ class RunLock:
         """For a holder that is known, from the scheduler, to have ended."""
         self._path.unlink(missing_ok=True)
 
+    def is_written(self) -> bool:
+        """Whether there is a lock at all, living or not."""
+        return self._read() is not None
+
     def is_ours(self) -> bool:
         holder = self._read()
         return holder is not None and holder.token == self.token
@@ -116,11 +119,49 @@ class RunLock:
         if not self.is_ours():
             raise RunError(f"Another job has taken over {self._path.parent}, so this one ends without writing.")
 
+    def _rival(self) -> Holder | None:
+        holder = self.holder()
+        return holder if holder and holder.token != self.token and not _is_earlier_attempt(holder) else None
+
+    def _in_use(self, holder: Holder) -> UserError:
+        unseen = holder.living_processes() is None
+        dead = f" If it has died, the folder is free after {STALE_SECONDS} s." if unseen else ""
+        return UserError(
+            f"{self._path.parent} is in use by {holder.describe()}. "
+            f"Stop it with `shardwise stop`, or choose another run.dir.{dead}"
+        )
+
+    def _silent_seconds(self) -> float:
+        """By the file system's clock, which is the one that NFS stamps the heartbeat with."""
+        now = time.time()
+        with suppress(OSError), tempfile.TemporaryFile(dir=self._path.parent) as probe:
+            now = os.fstat(probe.fileno()).st_mtime
+        return now - self._last_beat()
+
+    def _check_silent(self) -> None:
+        """Other file systems stamp it with the holder's clock, so a beat is waited for before a takeover."""
+        holder = self._read()
+        if not holder or holder.living_processes() is not None or _is_earlier_attempt(holder):
+            return
+        if holder.token not in _seen_dead and STALE_SECONDS <= self._silent_seconds() < _MOST_SKEW_SECONDS:
+            log.info("Making sure that %s has ended.", holder.describe())
+            before = self._last_beat()
+            time.sleep(1.2 * HEARTBEAT_SECONDS)
+            if self._last_beat() > before:
+                raise self._in_use(holder)
+            _seen_dead.add(holder.token)
+
+    def _last_beat(self) -> float:
+        try:
+            return self._path.stat().st_mtime
+        except FileNotFoundError:
+            return 0.0
+
     def _read(self) -> Holder | None:
         try:
             stored = json.loads(self._path.read_bytes())
-            return Holder(**{field.name: stored[field.name] for field in fields(Holder)})
-        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError):
+            return Holder(**{field.name: stored[field.name] for field in fields(Holder) if field.name in stored})
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, TypeError):
             return None
 
     def _beat(self, released: threading.Event) -> None:

@@ -38,7 +38,12 @@ class RunState(_Record):
     error: str | None = None
     job_id: str | None = None  # of the latest submission
     learned: dict[str, Any] = {}
-    fingerprints: dict[str, str] = {}  # of the `data` and the `model`
+    # Of the `model`, and of the `data`: all its tokens. Also of its `train` tokens, `held_out` rows and `sources`.
+    fingerprints: dict[str, str] = {}
     inputs: dict[str, str] = {}  # the folders that workers read: `tokens` and `weights`
+    commits: dict[str, str] = {}  # of the Hub's data sets, by id
+    held_out_by: Literal["tokens", "rows"] = "tokens"  # what `data.eval_fraction` hashes; the first release lacks this
+    began_in: str | None = None  # where the run's folder first was
+    skipped_steps: list[int] = []
     predicted: dict[str, Any] = {}  # for the layout in config.yaml
     launches: list[Launch] = []

@@ -1,5 +1,6 @@
 """`launch/submission.json`: what a queued job needs to know of the command that submitted it."""
 
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -20,6 +21,10 @@ class Submission(BaseModel):
     launches_before: int = 0  # how many there were when this attempt of the job began
     step_before: int = 0
     idle_attempts: int = 0  # in a row, that saved no new step
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.asked["run"]["dir"])
 
     def asked_config(self) -> Config:
         return Config.model_validate(self.asked)

@@ -32,11 +32,14 @@ def is_sweep(folder: str | Path) -> bool:
 def read_index(folder: Path) -> SweepIndex:
     try:
         index = SweepIndex.model_validate_json((folder / _NAME).read_bytes())
+        if index.model_fields_set != {"format", "trials"}:
+            raise UserError(f"{folder / _NAME} is another program's file, so {folder} is not a sweep. Choose another.")
     except FileNotFoundError:
         raise UserError(f"{folder} is not a sweep: it has no {_NAME}.") from None
     except ValueError:
         raise UserError(
-            f"{folder / _NAME} is damaged. Delete it and results.csv, and repeat the sweep's command."
+            f"{folder / _NAME} is damaged, or another program's. If this is a sweep, "
+            'put {"format": 1, "trials": {}} in it and repeat the sweep\'s command.'
         ) from None
     if index.format > FORMAT:
         raise UserError(f"{folder / _NAME} is from a newer Shardwise. Upgrade Shardwise.")

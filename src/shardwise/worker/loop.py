@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from shardwise.engines.base import NotFiniteError
 from shardwise.worker.trainer import StepResult, Trainer
 
 
@@ -15,7 +16,7 @@ class Observer:
         pass
 
     def at_end(self, step: int) -> None:
-        """After the last step of this launch, whether the run is finished or stopping."""
+        """After the last step of this launch, whether the run is finished, stopping, or cannot make the next."""
 
 
 def train(
@@ -26,10 +27,18 @@ def train(
     while done < trainer.steps.total and not (reason := stop_reason(done)):
         for observer in observers:
             observer.before_step(done + 1)
-        result = trainer.step(done + 1)
+        try:
+            result = trainer.step(done + 1)
+        except NotFiniteError:  # the state is still that of step `done`, and worth saving
+            _end(observers, done)
+            raise
         for observer in observers:
             observer.after_step(result)
         done += 1
-    for observer in observers:
-        observer.at_end(done)
+    _end(observers, done)
     return done, reason or "finished"
+
+
+def _end(observers: Sequence[Observer], step: int) -> None:
+    for observer in observers:
+        observer.at_end(step)

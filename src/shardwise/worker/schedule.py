@@ -1,6 +1,7 @@
-"""The learning rate, as a function of the step alone."""
+"""The learning rate and the count of updates, as functions of the step alone."""
 
 import math
+from collections.abc import Collection
 
 from shardwise.config.schema.learning import Optim
 
@@ -13,3 +14,8 @@ def learning_rate(optim: Optim, step: int, total_steps: int) -> float:
     progress = (step - warmup - 1) / (total_steps - warmup)
     factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
     return optim.lr * factors[optim.schedule]
+
+
+def updates_until(step: int, skipped: Collection[int] | None) -> int:
+    """Adam's own count of steps."""
+    return step - sum(each <= step for each in skipped or ())

@@ -2,25 +2,27 @@
 
 import gc
 import logging
-import os
-import shutil
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
 from shardwise.config import Config
+from shardwise.data.prepared import keep_with_run, require_data
 from shardwise.data.steps import Steps
 from shardwise.data.store import TokenData
 from shardwise.engines.base import MOMENTS
 from shardwise.engines.create import create_engine
 from shardwise.errors import UserError
+from shardwise.files import remove_drafts, unused_name
 from shardwise.model.build import read_architecture
 from shardwise.model.exactness import layout_dependence
 from shardwise.model.weights import Weights
 from shardwise.plan.shape import shape_from_config
 from shardwise.rundir.checkpoints import Checkpoint, list_checkpoints
-from shardwise.rundir.identity import check_same_settings
+from shardwise.rundir.identity import check_same_settings, skipped_steps
+from shardwise.rundir.lock import slurm_attempt
 from shardwise.rundir.metrics import rewind_metrics
 from shardwise.rundir.report import write_report
 from shardwise.rundir.state import Launch, RunState
@@ -34,6 +36,7 @@ from shardwise.worker.observers.metrics import Metrics
 from shardwise.worker.observers.profiling import Profiling
 from shardwise.worker.observers.saving import Saving
 from shardwise.worker.samples import write_samples
+from shardwise.worker.schedule import updates_until
 from shardwise.worker.signals import StopSignal
 from shardwise.worker.stopping import StopCheck
 from shardwise.worker.trackers import trackers_following
@@ -50,7 +53,8 @@ def train(job: Job, signal: StopSignal) -> str | None:
     """On every rank. Returns why the launch ended, or None if the run was finished already."""
     state = job.ranks.gather(job.folder.state() if job.ranks.is_main else None)[0]
     check_same_settings(state, job.config)
-    data = TokenData.open(_input(state, "tokens"))
+    prepared = require_data(job.folder, state)
+    data = prepared.tokens
     total = Steps(len(data.train), job.config.train).total
     if job.ranks.gather(job.ranks.is_main and job.folder.is_finished(total))[0]:
         log.info("This run is finished already.")
@@ -58,14 +62,16 @@ def train(job: Job, signal: StopSignal) -> str | None:
 
     checkpoint = newest_whole_checkpoint(job)
     done = checkpoint.step if checkpoint else 0
+    job = replace(job, config=job.config.replace({"run.skip_steps": skipped_steps(state, job.config, done)}))
     if job.ranks.is_main:
         _record_start(job, done, total)
+        keep_with_run(prepared, job.folder)
     if done >= total:
         return "finished"
     log.info(f"Continuing from the checkpoint of step {done}." if done else "Starting from the base model.")
 
     with trackers_following(job):
-        trainer = load_trainer(job, _input(state, "weights"), data, checkpoint)
+        trainer = load_trainer(job, _base_model(job, state), data, checkpoint)
         shape = shape_from_config(trainer.engine.model.config.to_dict(), job.config.model.name)
         metrics, saving = Metrics(job, shape, total), Saving(job, trainer.engine, done, total)
         with Watchdog(job) as watchdog:
@@ -97,7 +103,8 @@ def load_trainer(job: Job, base: Path, data: TokenData, checkpoint: Checkpoint |
     weights = Weights(base, config.train.seed, read_state(checkpoint, "weights") if checkpoint else None)
     engine = create_engine(config, job.ranks, architecture, weights, job.folder.launch / "deepspeed.json")
     if checkpoint:
-        engine.restore_optimizer({kind: read_state(checkpoint, kind) for kind in MOMENTS}, checkpoint.step)
+        updates = updates_until(checkpoint.step, config.run.skip_steps)
+        engine.restore_optimizer({kind: read_state(checkpoint, kind) for kind in MOMENTS}, updates)
     return Trainer(config, engine, data)
 
 
@@ -112,35 +119,39 @@ def conclude(job: Job, reason: str) -> None:
     if reason == "finished" and job.config.eval.prompts:  # last, since it may need more memory than there is
         gc.collect()
         torch.cuda.empty_cache()
-        write_samples(job.config, folder, _input(folder.state(), "weights"))
+        write_samples(job.config, folder, _base_model(job, folder.state()))
     write_report(folder)
 
 
-def _input(state: RunState, name: str) -> Path:
-    path = state.inputs.get(name)
-    if not path or not Path(path).is_dir():
-        raise UserError(
-            f"This node cannot see the run's {name} ({path or 'not downloaded by --dry-run'}). Repeat the command "
-            "that made the run; on a cluster, HF_HOME and SHARDWISE_CACHE must be on a shared file system."
-        )
-    return Path(path)
+def _base_model(job: Job, state: RunState) -> Path:
+    """The config knows where it is after a move."""
+    recorded = state.inputs.get("weights")
+    for path in map(Path, (recorded or "", job.config.model.name)):
+        if path.is_absolute() and path.is_dir():
+            return path
+    raise UserError(
+        f"This node cannot see the run's weights ({recorded or 'not downloaded by --dry-run'}). Repeat the command "
+        "that made the run; on a cluster, HF_HOME must be on a shared file system."
+    )
 
 
 def _record_start(job: Job, done: int, total: int) -> None:
     folder = job.folder
     with folder.editing_state() as state:
-        if folder.model.exists():  # the run is being trained longer
-            earlier = folder.export(state.step)
-            earlier.parent.mkdir(exist_ok=True)
-            shutil.rmtree(folder.model) if earlier.exists() else folder.model.rename(earlier)
-            folder.samples_file.unlink(missing_ok=True)
+        for result in (folder.model, folder.samples_file):  # the run is being trained longer
+            if result.exists():
+                earlier = folder.export(state.step)
+                earlier.parent.mkdir(exist_ok=True)
+                result.rename(unused_name(earlier if result == folder.model else Path(f"{earlier}-{result.name}")))
+        remove_drafts(folder.model)
+        state.skipped_steps = job.config.run.skip_steps or []
         state.state, state.step, state.total_steps, state.error = "running", done, total, None
         state.launches.append(
             Launch(
                 from_step=done,
                 layout=_layout(job.config),
                 versions={name: version(name) for name in _LIBRARIES},
-                job_id=os.environ.get("SLURM_JOB_ID"),
+                job_id=slurm_attempt()[0],
                 predicted=state.predicted,
             )
         )

@@ -2,7 +2,7 @@
 
 import time
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,27 +11,29 @@ from shardwise.config import Config
 from shardwise.data.packing import Group, MicroBatch, computed_tokens, label_count, micro_batch, pack
 from shardwise.data.steps import Steps
 from shardwise.data.store import TokenData, TokenStore
-from shardwise.engines.base import Engine
+from shardwise.engines.base import Engine, NotFiniteError
 from shardwise.worker.schedule import learning_rate
 from shardwise.worker.stopwatch import ForwardWatch
 
 _EVAL_EXAMPLES_PER_REPLICA = 64
+_MOST_NAMED_ROWS = 64
 
 
 @dataclass(frozen=True)
 class StepResult:
     step: int
-    loss: float
-    grad_norm: float
-    lr: float
-    groups: list[Group]  # of all replicas
-    tokens: int
-    computed_tokens: int
-    label_tokens: int
-    seconds: float
-    data_seconds: float
-    ready_seconds: float | None  # until this rank's last forward pass had ended
-    waited_seconds: float  # in the sum of the loss over ranks
+    skipped: bool = False  # by `run.skip_steps`; nothing was computed
+    loss: float = 0.0
+    grad_norm: float = 0.0
+    lr: float = 0.0
+    groups: Sequence[Group] = ()  # of all replicas
+    tokens: int = 0
+    computed_tokens: int = 0
+    label_tokens: int = 0
+    seconds: float = 0.0
+    data_seconds: float = 0.0
+    ready_seconds: float | None = None  # until this rank's last forward pass had ended
+    waited_seconds: float = 0.0  # in the sum of the loss over ranks
 
 
 class Trainer:
@@ -42,6 +44,8 @@ class Trainer:
         self._forward = ForwardWatch(engine.model, engine.ranks.device)
 
     def step(self, step: int) -> StepResult:
+        if step in (self.config.run.skip_steps or ()):
+            return StepResult(step, skipped=True)
         started = time.perf_counter()
         self._forward.start()
         groups, batches = self._micro_batches(self.data.train, self.steps.examples(step))
@@ -51,7 +55,10 @@ class Trainer:
         # Seeded by the step, so that a checkpoint needs no generator state.
         torch.manual_seed(zlib.crc32(f"{self.config.train.seed}/{step}/{self.engine.dropout_stream}".encode()))
         lr = learning_rate(self.config.optim, step, self.steps.total)
-        loss, grad_norm = self.engine.train_step(batches, max(1, label_tokens), lr)
+        try:
+            loss, grad_norm = self.engine.train_step(batches, max(1, label_tokens), lr)
+        except NotFiniteError as error:
+            raise NotFiniteError(f"{error} at step {step}. {self._way_past(step)}") from None
         if self.engine.ranks.device.type == "cuda":
             torch.cuda.synchronize()  # or the optimizer's time would be booked to the next step
         return StepResult(
@@ -77,6 +84,19 @@ class Trainer:
             labels += sum(map(label_count, groups))
             on_progress()
         return loss / max(1, labels)
+
+    def _way_past(self, step: int) -> str:
+        places = dict.fromkeys(
+            self.data.train.origin(index) or f"example {index + 1}" for index in sorted(self.steps.examples(step))
+        )
+        rows = "; ".join(list(places)[:_MOST_NAMED_ROWS])
+        more = f"; and {len(places) - _MOST_NAMED_ROWS:,} more" * (len(places) > _MOST_NAMED_ROWS)
+        skipped = ",".join(map(str, sorted([*(self.config.run.skip_steps or ()), step])))
+        return (
+            f"It changed nothing, and the steps before it are saved. Its rows: {rows}{more}. "
+            f"To go on past it, repeat the command with run.skip_steps={skipped} added. "
+            "If the next step fails too, look for broken weights, or start again with a lower optim.lr."
+        )
 
     def _micro_batches(self, store: TokenStore, examples: Iterable[int]) -> tuple[list[Group], list[MicroBatch]]:
         """Every replica's groups, and this replica's micro-batches."""

@@ -71,6 +71,8 @@ class Watchdog(Observer):
         self.mark()
 
     def after_step(self, result: StepResult) -> None:
+        if result.skipped:
+            return
         if self._steps:  # the first also compiles and warms up
             self._recent.append(result.seconds)
         self._steps += 1

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shlex
 import subprocess
 import time
@@ -35,6 +36,10 @@ def measure_nodes(config: Config, is_local: bool, sheet: Path | None) -> Iterato
     sheet = typed_path(sheet or folder / "hardware.yaml")
     if sheet.suffix not in (".yaml", ".yml"):
         raise UserError(f"--output {sheet.name} must end in .yaml, or hardware= would not take it.")
+    if os.path.lexists(sheet) and not (
+        sheet.is_file() and sheet.read_bytes().startswith(verdict.SHEET_HEADING.encode())
+    ):
+        raise UserError(f"--output {sheet} exists, and is not a sheet that `doctor` wrote. Choose another name.")
     config = with_target(config if is_local else on_cluster(config))
     env = {"SHARDWISE_CONNECT_SECONDS": _CONNECT_SECONDS} | config.cluster.env
     config = config.replace({"cluster.env": env, "cluster.time": str(_MINUTES)})

@@ -12,6 +12,7 @@ from shardwise.plan.device import BANDWIDTH_SHARE
 from shardwise.rundir.probe import Measured
 
 SLOW_SHARE = 0.75  # of the other nodes' median
+SHEET_HEADING = "# Measured by `shardwise doctor`"
 
 # Each with its unit, and a rank's figure. A node is as fast as its slowest device.
 _RATES: dict[str, tuple[str, Callable[[Measured], float | None]]] = {
@@ -78,7 +79,7 @@ def hardware_sheet(config: Config, ranks: Sequence[Measured]) -> str:
     values = config.hardware.model_dump(exclude={"must_fit"}) | {"devices_per_node": per_node}
     values |= {key: float(f"{value:.4g}") for key, value in measured.items()}
     return (
-        f"# Measured by `shardwise doctor` on {date.today()}, on {config.cluster.nodes} x {per_node} devices: "
+        f"{SHEET_HEADING} on {date.today()}, on {config.cluster.nodes} x {per_node} devices: "
         f"{', '.join(measured)}.\n"
         f"# Bandwidths are the measured all-gather's over {BANDWIDTH_SHARE}, the share that the plan uses.\n"
     ) + yaml.safe_dump(values, sort_keys=False)

@@ -14,9 +14,11 @@ from pydantic import BaseModel
 
 from shardwise.api.status import run_status
 from shardwise.config.recipes import PATH_KEYS
+from shardwise.errors import UserError
 from shardwise.files import typed_path, write_atomically
 from shardwise.launchers.slurm.commands import SlurmError
 from shardwise.launchers.slurm.jobs import Job, read_jobs
+from shardwise.launchers.slurm.queue import last_job_id
 from shardwise.rundir.folder import RunFolder
 from shardwise.rundir.state import State
 from shardwise.rundir.sweep import TrialEntry, read_index
@@ -48,6 +50,7 @@ class SweepStatus(BaseModel):
     metric: Literal["eval_loss", "loss"]
     trials: list[TrialStatus]  # the best first, then the unfinished, the failed and the skipped
     best_command: str | None = None
+    not_comparable: str | None = None  # why no trial has a rank
     scripts: list[Path] = []  # the arrays that this command wrote
     job_ids: list[str] = []  # and submitted
 
@@ -76,28 +79,45 @@ def sweep_status(path: str | Path) -> SweepStatus:
         return value if value is not None and math.isfinite(value) else math.inf
 
     trials.sort(key=lambda trial: (_ORDER.index(trial.state), score(trial)))
-    for rank, trial in enumerate(trials, 1):
-        trial.rank = rank if trial.state == "finished" and score(trial) < math.inf else None
     result = SweepStatus(dir=folder, metric=metric, trials=trials)
+    result.not_comparable = _not_comparable(trials) if metric == "eval_loss" else None
+    for rank, trial in enumerate([] if result.not_comparable else trials, 1):
+        trial.rank = rank if trial.state == "finished" and score(trial) < math.inf else None
     result.best_command = _reproducing_command(result.best) if result.best else None
-    with suppress(PermissionError):  # somebody else's sweep can still be read
+    with suppress(OSError):  # a sweep that cannot be written to can still be read
         write_atomically(folder / "results.csv", _as_csv(result))
     return result
 
 
 def jobs_of(runs: list[RunFolder]) -> dict[str, Job]:
     """SLURM's view of the unfinished ones, from one call."""
-    states = [run.state() for run in runs if run.exists()]
-    return read_jobs(state.job_id for state in states if state.job_id and state.state != "finished")
+    return read_jobs(filter(None, map(last_job_id, runs)))
 
 
 def _trial_status(run: RunFolder, entry: TrialEntry, jobs: dict[str, Job] | None) -> TrialStatus:
     if not run.exists():
         state: Literal["skipped", "created"] = "skipped" if entry.skipped else "created"
         return TrialStatus(dir=run.path, overrides=entry.overrides, state=state, error=entry.skipped)
-    status = run_status(run, jobs)
+    try:
+        status = run_status(run, jobs)
+    except UserError as error:  # one damaged trial must not hide the others
+        return TrialStatus(dir=run.path, overrides=entry.overrides, state="failed", error=str(error))
     shared = {name: value for name, value in status if name in TrialStatus.model_fields}
     return TrialStatus(**shared, overrides=entry.overrides)
+
+
+def _not_comparable(trials: list[TrialStatus]) -> str | None:
+    """Evaluation losses can be ranked only if they are taken over the same rows, and the same parts of them."""
+    states = [RunFolder(trial.dir).state() for trial in trials if trial.state == "finished"]
+    rows = {state.fingerprints.get("held_out") for state in states} - {None}
+    parts = {state.learned.get("data.train_on") for state in states}
+    if max(len(rows), len(parts)) < 2 or len({state.fingerprints.get("data") for state in states}) < 2:
+        return None
+    return (
+        "The evaluation losses are not comparable, so the trials are not ranked: they were taken over different "
+        "held-out rows, or different parts of them. Give all the same held-out data and data.train_on, "
+        "and a data.max_length that it fits in."
+    )
 
 
 def _reproducing_command(trial: TrialStatus) -> str:

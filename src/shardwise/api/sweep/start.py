@@ -2,23 +2,26 @@
 
 import dataclasses
 import logging
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from shardwise.api.inputs import input_paths
 from shardwise.api.preflight import check_this_machine
-from shardwise.api.prepare import PreparedRun, written
+from shardwise.api.prepare import PreparedRun, record_finished, written
 from shardwise.api.submit import ask_slurm, options_for, record_job, slurm_name, write_for_slurm
 from shardwise.api.sweep.local import run_trials
+from shardwise.api.sweep.moved import find_sweep
 from shardwise.api.sweep.results import SweepStatus, jobs_of, sweep_status
 from shardwise.api.sweep.trials import ImpossibleError, TrialPlanner, share_skeletons, warn_about_disk
 from shardwise.config import Config
-from shardwise.config.sweep import Sweep
+from shardwise.config.sweep import Sweep, Trial
 from shardwise.data.prepare import check_sources
 from shardwise.errors import UserError
 from shardwise.launchers.slurm.allocation import allocation_command, use_allocation
 from shardwise.launchers.slurm.commands import SlurmError
 from shardwise.launchers.slurm.nodes import on_cluster
-from shardwise.launchers.slurm.queue import active_job
+from shardwise.launchers.slurm.queue import active_job, check_can_do_without_slurm
 from shardwise.launchers.slurm.sbatch import held_job
 from shardwise.launchers.slurm.scripts import write_array
 from shardwise.rundir.folder import RunFolder
@@ -33,23 +36,32 @@ _MOST_TASKS = 1000  # SLURM's default MaxArraySize
 
 def sweep(spec: Sweep, *, submit: bool = False, dry_run: bool = False, fresh: bool = False) -> SweepStatus:
     """Returns when the trials have ended; with `submit`, when they are queued."""
+    spec = find_sweep(spec)
     folder, lock = RunFolder(spec.dir), RunLock(spec.dir)
     if folder.exists():
         raise UserError(f"run.dir={spec.dir} holds a single run. Choose another folder for the sweep.")
     if not is_sweep(spec.dir):
         folder.check_usable()
+    elif fresh:
+        folder.check_movable(path for config in _with_distinct_inputs(spec.trials) for path in input_paths(config))
     lock.check_free()
     index = read_index(spec.dir) if is_sweep(spec.dir) else SweepIndex()
-    in_queue = _in_queue([RunFolder(spec.dir / name) for name in index.trials], submit)
+    earlier = [RunFolder(spec.dir / name) for name in index.trials]
+    in_queue = _in_queue(earlier)
     if in_queue and fresh:
         raise UserError(f"{len(in_queue)} trials of {spec.dir} are still with SLURM. Run `shardwise stop` on it first.")
-    entries, runs = _prepare(spec, in_queue, submit, dry_run, fresh)
+    planner = TrialPlanner(dry_run, fresh, not fresh and any(map(_holds_out_by_tokens, earlier)))
+    entries, prepared = _prepare(spec, planner, in_queue, submit, dry_run, fresh)
+    runs = [run for run in prepared if not run.finished]
     arrays = _accepted(_arrays(runs), entries, dry_run) if submit else []
     runs = [run for run in runs if not entries[run.folder.path.name].skipped]
     _announce(spec, entries, len(runs), len(in_queue & entries.keys()))
 
+    if fresh and dry_run and any(run.has_begun() for run in earlier):
+        log.info("This leaves %s as it is. Without --dry-run it moves aside, and those trials start again.", spec.dir)
+        return sweep_status(spec.dir)
     if fresh and is_sweep(spec.dir):
-        folder.move_aside(spec.trials[0].config)
+        folder.move_aside()
         index = SweepIndex()
     folder.create()
     scripts, job_ids = [], []
@@ -57,9 +69,12 @@ def sweep(spec: Sweep, *, submit: bool = False, dry_run: bool = False, fresh: bo
         SweepIndex(trials=index.trials | entries).write(spec.dir)
         folder.stop_file.unlink(missing_ok=True)
         warn_about_disk(runs)
-        _write_trials(runs, submit, dry_run)
+        for run in prepared:
+            if run.finished and not dry_run:
+                record_finished(run)
+        starters = _write_trials(runs, submit, dry_run)
         for number, array in enumerate(arrays, 1):
-            scripts.append(_write_array(spec, number, array))
+            scripts.append(_write_array(spec, number, array, starters))
             job_ids += [] if dry_run else [_submit_array(scripts[-1], array)]
         if not submit and not dry_run:
             try:
@@ -70,22 +85,33 @@ def sweep(spec: Sweep, *, submit: bool = False, dry_run: bool = False, fresh: bo
     return sweep_status(spec.dir).model_copy(update={"scripts": scripts, "job_ids": job_ids})
 
 
-def _in_queue(runs: list[RunFolder], submit: bool) -> set[str]:
-    with suppress(*([] if submit else [SlurmError])):  # the folder may have been copied to a machine without SLURM
+def _in_queue(runs: list[RunFolder]) -> set[str]:
+    try:
         jobs = jobs_of(runs)
         return {run.path.name for run in runs if active_job(run, jobs)}
-    return set()
+    except SlurmError as silence:
+        for run in runs:
+            check_can_do_without_slurm(run, silence)
+        return set()
+
+
+def _holds_out_by_tokens(run: RunFolder) -> bool:
+    """Then the other trials do too, or they could not be compared with it."""
+    with suppress(UserError):
+        return run.has_begun() and run.state().held_out_by == "tokens"
+    return False
+
+
+def _with_distinct_inputs(trials: Iterable[Trial]) -> Iterable[Config]:
+    return {repr([trial.config.data, trial.config.model]): trial.config for trial in trials}.values()
 
 
 def _prepare(
-    spec: Sweep, in_queue: set[str], submit: bool, dry_run: bool, fresh: bool
+    spec: Sweep, planner: TrialPlanner, in_queue: set[str], submit: bool, dry_run: bool, fresh: bool
 ) -> tuple[dict[str, TrialEntry], list[PreparedRun]]:
-    """An entry for every trial, and those that are still to run."""
-    planner, runs = TrialPlanner(dry_run, fresh), []
-    entries = {trial.name: TrialEntry(overrides=trial.overrides) for trial in spec.trials}
-    for config in {
-        trial.config.model_dump_json(include={"data", "model"}): trial.config for trial in spec.trials
-    }.values():
+    """An entry for every trial, and those that are neither skipped nor with SLURM."""
+    entries, runs = {trial.name: TrialEntry(overrides=trial.overrides) for trial in spec.trials}, []
+    for config in _with_distinct_inputs(t for t in spec.trials if fresh or not RunFolder.of(t.config).has_begun()):
         check_sources(config)
     for trial in (trial for trial in spec.trials if trial.name not in in_queue):
         config = _for_cluster(trial.config) if submit else use_allocation(trial.config, dry_run)
@@ -96,7 +122,7 @@ def _prepare(
             runs.append(dataclasses.replace(run, fresh=False))  # the sweep moves aside as a whole
         except ImpossibleError as reason:
             entries[trial.name].skipped = str(reason)
-    return entries, [run for run in runs if not run.finished]
+    return entries, runs
 
 
 def _announce(spec: Sweep, entries: dict[str, TrialEntry], to_run: int, in_queue: int) -> None:
@@ -127,15 +153,18 @@ def _check_this_machine(run: PreparedRun) -> None:
         raise ImpossibleError(str(error)) from None
 
 
-def _write_trials(runs: list[PreparedRun], submit: bool, dry_run: bool) -> None:
+def _write_trials(runs: list[PreparedRun], submit: bool, dry_run: bool) -> dict[RunFolder, Path]:
+    """Returns each trial's batch script."""
+    scripts = {}
     for run in runs:
         if submit:
-            write_for_slurm(run)
-        else:
+            scripts[run.folder] = write_for_slurm(run)
+        elif not run.preview:
             with written(run):
                 if not dry_run and run.folder.state().state == "failed":  # it waits its turn again
                     run.folder.record_end("stopped" if run.folder.state().step else "created", "error")
     share_skeletons(runs)
+    return scripts
 
 
 def _arrays(runs: list[PreparedRun]) -> list[list[PreparedRun]]:
@@ -161,9 +190,9 @@ def _accepted(
     return accepted
 
 
-def _write_array(spec: Sweep, number: int, runs: list[PreparedRun]) -> Path:
-    names, options = [run.folder.path.name for run in runs], options_for(runs[0].resolved)
-    return write_array(runs[0].config, spec.dir, number, options, names, spec.parallel or _ARRAY_THROTTLE)
+def _write_array(spec: Sweep, number: int, runs: list[PreparedRun], scripts: dict[RunFolder, Path]) -> Path:
+    tasks, options = [scripts[run.folder] for run in runs], options_for(runs[0].resolved)
+    return write_array(runs[0].config, spec.dir, number, options, tasks, spec.parallel or _ARRAY_THROTTLE)
 
 
 def _submit_array(script: Path, runs: list[PreparedRun]) -> str:

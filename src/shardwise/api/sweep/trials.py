@@ -7,11 +7,12 @@ import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 
+from shardwise.api.inputs import Inputs, read_inputs, with_model_commit
 from shardwise.api.preflight import check_method
-from shardwise.api.prepare import PreparedRun, prepare_run
+from shardwise.api.prepare import PreparedRun, check_folder, prepare_run
 from shardwise.config import Config
 from shardwise.config.rules import check_rules
-from shardwise.data.prepare import PreparedData, prepare
+from shardwise.data.prepared import PreparedData
 from shardwise.data.steps import Steps
 from shardwise.errors import UserError
 from shardwise.files import format_bytes
@@ -29,33 +30,38 @@ class ImpossibleError(UserError):
 
 
 class TrialPlanner:
-    def __init__(self, dry_run: bool, fresh: bool) -> None:
-        self._dry_run, self._fresh = dry_run, fresh
-        self._data: dict[str, PreparedData] = {}
+    def __init__(self, dry_run: bool, fresh: bool, hold_out_by_tokens: bool = False) -> None:
+        self._dry_run, self._fresh, self._by_tokens = dry_run, fresh, hold_out_by_tokens
+        self._inputs: dict[str, Inputs] = {}
         self._first: dict[str, PreparedRun] = {}
         self._plans: dict[str, tuple[Config, Resolved]] = {}
 
     def prepare(self, config: Config) -> PreparedRun:
-        inputs, folder = config.model_dump_json(include={"model", "data"}), RunFolder.of(config)
-        if inputs not in self._data:
-            self._data[inputs] = prepare(config)
+        folder = RunFolder.of(config)
+        begun = check_folder(config, self._fresh) if folder.path.exists() else None
+        pinned = with_model_commit(config, begun)
+        key = repr([pinned.model, pinned.data, begun and begun.fingerprints])  # a begun trial keeps its own tokens
+        if key not in self._inputs:
+            self._inputs[key] = read_inputs(pinned, begun, self._by_tokens)
+        inputs = self._inputs[key]
         try:
-            asked, resolved = self._plan(config, self._data[inputs])
+            asked, resolved = self._plan(pinned, inputs.data)
         except UserError as error:
             raise ImpossibleError(str(error)) from None
-        if inputs not in self._first or folder.path.exists():
-            run = prepare_run(asked, fresh=self._fresh, dry_run=self._dry_run)
-            self._first.setdefault(inputs, run)
+        asked = asked.model_copy(update={"model": config.model})
+        if key not in self._first or folder.path.exists() or config.run.skip_steps:
+            run = prepare_run(asked, fresh=self._fresh, dry_run=self._dry_run, inputs=inputs)
+            self._first.setdefault(key, run)
             return run
-        steps = Steps(len(self._data[inputs].tokens.train), config.train).total
+        steps = Steps(len(inputs.data.tokens.train), config.train).total
         return dataclasses.replace(
-            self._first[inputs], asked=asked, resolved=resolved, total_steps=steps, finished=False
+            self._first[key], asked=asked, resolved=resolved, total_steps=steps, finished=False, preview=None
         )
 
     def _plan(self, config: Config, data: PreparedData) -> tuple[Config, Resolved]:
         """The optimizer's settings, which are what most sweeps vary, do not change a plan."""
         check_rules(config)
-        key = config.model_dump_json(exclude={"optim", "run"})
+        key = data.fingerprint + config.model_dump_json(exclude={"optim", "run"})
         if key not in self._plans:
             check_method(config, model_shape(config.model))
             self._plans[key] = _on_fewest_devices(config, data)
@@ -88,7 +94,7 @@ def warn_about_disk(runs: Sequence[PreparedRun]) -> None:
 def share_skeletons(runs: Sequence[PreparedRun]) -> None:
     """A tokenizer takes megabytes, so trials with the same one get hard links to one copy."""
     first: dict[object, RunFolder] = {}
-    for run in runs:
+    for run in (run for run in runs if not run.folder.has_begun()):
         source = first.setdefault((run.data.folder, run.asked.model), run.folder).skeleton
         for file in run.folder.skeleton.glob("token*") if source != run.folder.skeleton else ():
             with suppress(OSError):

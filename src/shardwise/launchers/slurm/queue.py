@@ -1,13 +1,16 @@
 """The job that belongs to a run folder, and its log."""
 
 import re
+import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 
 from shardwise.errors import UserError
+from shardwise.files import is_elsewhere
 from shardwise.launchers.failure import cause_of_failure
+from shardwise.launchers.slurm.commands import SlurmError
 from shardwise.launchers.slurm.jobs import Job, read_job
 from shardwise.rundir.folder import RunFolder
 from shardwise.rundir.lock import RunLock
@@ -21,16 +24,24 @@ _NOT_A_CAUSE = ("[shardwise]", "srun: ", "slurmstepd", "=")
 
 def job_of(folder: RunFolder, job_id: str | None, known: Mapping[str, Job] | None = None) -> Job | None:
     """None when SLURM has forgotten the job, or has given its id to another. `known` saves asking."""
-    if job_id is None:
+    submission = read_submission(folder) if job_id else None
+    if not (job_id and submission) or is_elsewhere(submission.folder, folder.path):  # the job is the original's
         return None
-    job, submission = read_job(job_id) if known is None else known.get(job_id), read_submission(folder)
-    return job if job and submission and job.name == submission.job_name else None
+    job = read_job(job_id) if known is None else known.get(job_id)
+    return job if job and job.name == submission.job_name else None
+
+
+def last_job_id(folder: RunFolder) -> str | None:
+    """Of a run that is not finished. A damaged run.json names none; whoever needs more of it will say so."""
+    with suppress(UserError):
+        state = folder.state()
+        return state.job_id if state.state != "finished" else None
+    return None
 
 
 def active_job(folder: RunFolder, known: Mapping[str, Job] | None = None) -> Job | None:
     """The run's job, while it waits or runs. One that has ended loses the lock that it may have left behind."""
-    state = folder.state() if folder.exists() else None
-    job_id = state.job_id if state and state.state != "finished" else None
+    job_id = last_job_id(folder)
     job, lock = job_of(folder, job_id, known), RunLock(folder.path)
     if job and job.has_ended and (holder := lock.holder()) and holder.job_id == job_id:
         lock.break_lock()
@@ -38,13 +49,28 @@ def active_job(folder: RunFolder, known: Mapping[str, Job] | None = None) -> Job
 
 
 def check_not_queued(folder: RunFolder) -> None:
-    job = None
-    with suppress(UserError):  # there is no SLURM here, or run.json is damaged, which --fresh may be about to mend
+    try:
         job = active_job(folder)
+    except SlurmError as silence:
+        check_can_do_without_slurm(folder, silence)
+        return
     if job:
         raise UserError(
             f"{folder.path} is in use by SLURM job {job.id} ({job.state.lower()}). "
             "Stop it with `shardwise stop`, or choose another run.dir."
+        )
+
+
+def check_can_do_without_slurm(folder: RunFolder, silence: SlurmError) -> None:
+    """No answer means that the job may still be there. A folder that was taken off its cluster has none."""
+    submission = read_submission(folder)
+    if not (submission and (job_id := last_job_id(folder))) or is_elsewhere(submission.folder, folder.path):
+        return
+    is_at_rest = folder.state().state not in ("queued", "running") or not submission.folder.exists()
+    if shutil.which("squeue") or not is_at_rest:
+        raise UserError(
+            f"SLURM job {job_id} may still be using {folder.path}, and SLURM cannot be asked "
+            f"({str(silence).splitlines()[0].split('. ')[0]}). Try again where squeue answers, or work on a copy."
         )
 
 

@@ -20,9 +20,11 @@ def job_options(config: Config, host_gib: float = 0) -> Options:
 
 
 def write_job(config: Config, folder: Path, options: Options) -> Path:
-    lines = directives(folder, options, config.cluster.sbatch)
+    """`folder` is the run's, or a dry run's own."""
+    run = Path(str(config.run.dir))
+    lines = directives(run, options, config.cluster.sbatch)
     values = {"config": config, "cpus": _TASK_CPUS, "nothing_to_do": NOTHING_TO_DO, "requeue": REQUEUE}
-    return render("job.sbatch", _launch_folder(folder), folder=folder, options=lines, **values)
+    return render("job.sbatch", _launch_folder(folder), folder=run, options=lines, **values)
 
 
 def write_tokenise_job(config: Config, folder: Path) -> Path:
@@ -30,10 +32,10 @@ def write_tokenise_job(config: Config, folder: Path) -> Path:
     return render("tokenise.sbatch", _launch_folder(folder), folder=folder, options=lines)
 
 
-def write_array(config: Config, folder: Path, number: int, options: Options, trials: list[str], at_once: int) -> Path:
-    array = {**options, "array": f"0-{len(trials) - 1}%{at_once}"}
+def write_array(config: Config, folder: Path, number: int, options: Options, scripts: list[Path], at_once: int) -> Path:
+    array = {**options, "array": f"0-{len(scripts) - 1}%{at_once}"}
     lines = directives(folder, array, config.cluster.sbatch, "array-%A.log")
-    text = rendered("array.sbatch", folder=folder, options=lines, trials=trials)
+    text = rendered("array.sbatch", options=lines, scripts=scripts)
     return write_script(_launch_folder(folder) / f"array-{number}.sbatch", text)
 
 

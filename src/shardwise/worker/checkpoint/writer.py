@@ -41,6 +41,7 @@ class CheckpointWriter:
 
     def save(self, step: int, background: bool) -> None:
         self.wait()
+        self._require_finite(step)
         if background and self._snapshot is None:
             self._snapshot = self._allocate_snapshot()
         if not background or (snapshot := self._snapshot) is None:
@@ -59,6 +60,16 @@ class CheckpointWriter:
     def raise_if_failed(self) -> None:
         if self._writing and self._writing.done():
             self.wait()
+
+    def _require_finite(self, step: int) -> None:
+        """Such a checkpoint would push out a good one, and be exported as a success."""
+        ends = ((name, self._engine.read(name, "weights").aminmax()) for name in self._assembly.own_pieces)
+        broken = next((name for name, (low, high) in ends if not (low.isfinite() and high.isfinite())), None)
+        message = (
+            f"After step {step}, {broken} holds values that are not finite, so it was not saved. "
+            "Start again with a lower optim.lr; earlier checkpoints are intact."
+        )
+        self._agree(RunError(message) if broken else None)
 
     def _allocate_snapshot(self) -> dict[tuple[str, str], Tensor] | None:
         pieces = self._assembly.own_pieces

@@ -35,6 +35,10 @@ class Metrics(Observer):
         self.between_steps: dict[str, float] = defaultdict(float)  # seconds since the last line, by field
 
     def after_step(self, result: StepResult) -> None:
+        if result.skipped:
+            self.write({"step": result.step, "skipped": True})
+            log.info("Step %d is skipped, by run.skip_steps.", result.step)
+            return
         job = self._job
         ready = result.seconds - result.waited_seconds if result.ready_seconds is None else result.ready_seconds
         own = (_peak_bytes(job.ranks.device), result.data_seconds, ready, result.waited_seconds)

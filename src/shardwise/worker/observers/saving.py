@@ -6,6 +6,7 @@ from shardwise.engines.base import Engine
 from shardwise.worker.checkpoint.writer import CheckpointWriter
 from shardwise.worker.job import Job
 from shardwise.worker.loop import Observer
+from shardwise.worker.schedule import updates_until
 from shardwise.worker.trainer import StepResult
 
 
@@ -17,14 +18,17 @@ class Saving(Observer):
 
     def after_step(self, result: StepResult) -> None:
         self._writer.raise_if_failed()
-        if result.step < self._total_steps and self._is_due(result.step):
+        if result.step < self._total_steps and self._has_state(result.step) and self._is_due(result.step):
             self._writer.save(result.step, background=True)
             self._saved_step, self._saved_at = result.step, time.monotonic()
 
     def at_end(self, step: int) -> None:
-        if step > self._saved_step:
+        if step > self._saved_step and self._has_state(step):
             self._writer.save(step, background=False)
         self._writer.wait()
+
+    def _has_state(self, step: int) -> bool:
+        return updates_until(step, self._job.config.run.skip_steps) > 0
 
     def _is_due(self, step: int) -> bool:
         settings = self._job.config.checkpoint

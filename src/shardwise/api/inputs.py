@@ -1,0 +1,126 @@
+"""What a run reads. One that has begun goes on with what it recorded, whatever has happened around it."""
+
+import logging
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardwise.config import Config
+from shardwise.config.naming import namesakes
+from shardwise.data.prepare import prepare, source_files, sources_fingerprint
+from shardwise.data.prepared import PreparedData, recorded_data
+from shardwise.data.sources.locate import locate_on_disk, requests
+from shardwise.errors import UserError
+from shardwise.rundir.folder import RunFolder
+from shardwise.rundir.identity import LOCATION_KEYS, changed_keys
+from shardwise.rundir.paths import follow_move, local_paths
+from shardwise.rundir.state import RunState
+
+log = logging.getLogger(__name__)
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    data: PreparedData
+    fingerprints: dict[str, str]
+    commits: dict[str, str]
+    held_out_by_tokens: bool
+
+
+def find_run(config: Config) -> Config:
+    """A default folder is named after its inputs' paths, so a moved project's run is there under another name."""
+    folder = RunFolder.of(config)
+    if folder.exists():
+        return follow_move(config, folder.last_place(), folder.path)
+    # The first release left a source that was written as a mapping out of the name.
+    maybe_misnamed = isinstance(config.data.path, list) and len(config.data.path) == 1
+    for other in map(RunFolder, namesakes(folder.path)):
+        with suppress(UserError):
+            if (maybe_misnamed or has_moved(other)) and not changes(other, config):
+                return config.replace({"run.dir": str(other.path)})
+    return config
+
+
+def has_moved(folder: RunFolder) -> bool:
+    return Path(folder.state().began_in or folder.last_place()) != folder.path
+
+
+def changes(folder: RunFolder, config: Config) -> set[str]:
+    """The learned settings that are not the run's."""
+    return changed_keys(folder.state(), config, folder.last_place(), folder.path)
+
+
+def input_paths(config: Config) -> list[Path]:
+    """All that the run reads on this disk."""
+    return [*map(Path, local_paths(config.learned())), *data_files(config)]
+
+
+def data_files(config: Config) -> list[Path]:
+    """None where a source cannot be located: a run that has begun does without, and any other is refused."""
+    with suppress(UserError):
+        return [file for each in requests(config.data) if not each.on_hub for file in locate_on_disk(each).files]
+    return []
+
+
+def with_model_commit(config: Config, state: RunState | None) -> Config:
+    """The Hub's cache names a model's folder after its commit."""
+    if not state:
+        return config
+    model, commit = config.model, Path(state.inputs.get("weights", "")).name
+    is_same = model.name == state.learned.get("model.name") and not Path(model.name).is_absolute()
+    if is_same and model.revision in (None, state.learned.get("model.revision")) and _COMMIT.fullmatch(commit):
+        return config.replace({"model.revision": commit})
+    return config
+
+
+def read_inputs(config: Config, begun: RunState | None, hold_out_by_tokens: bool = False) -> Inputs:
+    """Whether they are still the run's is for `check_same_inputs` to say."""
+    if not begun:
+        sources = sources_fingerprint(config)  # first, since a file may change while it is tokenised
+        data = prepare(config, hold_out_by_tokens)
+        return Inputs(data, _fingerprints(data, sources), data.commits, hold_out_by_tokens)
+    by_tokens = begun.held_out_by == "tokens"
+    data = _unchanged_data(config, begun) or prepare(_with_data_commits(config, begun), by_tokens)
+    readable = None
+    with suppress(UserError):
+        readable = sources_fingerprint(config)
+    return Inputs(data, _fingerprints(data, readable), begun.commits | data.commits, by_tokens)
+
+
+def _fingerprints(data: PreparedData, sources: str | None) -> dict[str, str]:
+    summary = data.summary
+    found = {"data": data.fingerprint, "train": summary.train_fingerprint, "held_out": summary.eval_rows}
+    return {name: value for name, value in (found | {"sources": sources}).items() if value}
+
+
+def _unchanged_data(config: Config, state: RunState) -> PreparedData | None:
+    """The recorded tokens, unless the files that they were made from have changed."""
+    folder = RunFolder.of(config)
+    if not (data := recorded_data(folder, state)):
+        return None
+    same_places = not changes(folder, config) & set(LOCATION_KEYS) - {"model.revision"}
+    try:
+        if "sources" in state.fingerprints:
+            return data if sources_fingerprint(config) == state.fingerprints["sources"] else None
+        # The first release kept no fingerprint of the files, but they were there before their tokens.
+        made = (data.folder / "summary.json").stat().st_mtime
+        return data if same_places and all(file.stat().st_ctime <= made for file in source_files(config)) else None
+    except UserError as error:
+        if not same_places:
+            raise
+        log.warning("The run continues on the tokens that it began with. A new one would be refused: %s", error)
+        return data
+
+
+def _with_data_commits(config: Config, state: RunState) -> Config:
+    if not state.commits or config.data.revision not in (None, state.learned.get("data.revision")):
+        return config
+    entries: dict[str, list[dict[str, object]]] = {}
+    for request in requests(config.data):
+        source, commit = request.source, state.commits.get(request.source.path)
+        pinned = {"revision": commit} if commit and source.revision in (None, config.data.revision) else {}
+        entries.setdefault(f"data.{request.key}", []).append(source.model_dump() | pinned)
+    return config.replace(entries)
