@@ -7,6 +7,7 @@ from functools import cached_property
 import psutil
 import pytest
 
+from shardwise.config import compose
 from shardwise.rundir.metrics import read_metrics, step_lines
 from tests.processes import SHARDWISE, shardwise, started, wait_until
 from tests.tiny import save_model, save_rows, token_rows
@@ -34,6 +35,9 @@ class Project:
 
     def train(self, run, *settings, **options):
         return shardwise("train", self.recipe, f"run.dir={run}", *settings, **options)
+
+    def config(self, run, *settings):
+        return compose(str(self.recipe), [f"run.dir={run}", *settings])
 
     @contextmanager
     def training(self, run, *settings):
@@ -95,3 +99,7 @@ def assert_same_curve(got, expected):
         assert [line[key] for line in got] == [line[key] for line in expected]
     assert [line["loss"] for line in got] == pytest.approx([line["loss"] for line in expected], abs=1e-5)
     assert [line["grad_norm"] for line in got] == pytest.approx([line["grad_norm"] for line in expected], rel=1e-4)
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}

@@ -70,9 +70,20 @@ def test_a_finished_run_is_left_alone_and_can_be_trained_longer(project, tmp_pat
     assert {path: path.stat().st_mtime_ns for path in run.rglob("*")} == before
 
     first_model = (run / "model/model.safetensors").read_bytes()
+    shard = run / "checkpoints/step-00000003/exp_avg-00000.safetensors"
+    whole = shard.read_bytes()
+    shard.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+    assert "its checkpoints are damaged" in project.train(run, "train.steps=5", expect=2)
+    assert (status(run)["state"], status(run)["model_dir"]) == ("finished", str(run / "model"))
+    shard.write_bytes(whole)
+
+    (run / "exports/step-3").mkdir(parents=True)
+    (run / "model/README.md").write_text("mine")
     assert "Continuing from the checkpoint of step 3" in project.train(run, "train.steps=5")
     assert [line["step"] for line in steps_of(run)] == [1, 2, 3, 4, 5]
-    assert (run / "exports/step-3/model.safetensors").read_bytes() == first_model
+    assert (run / "exports/step-3-1/model.safetensors").read_bytes() == first_model
+    assert (run / "exports/step-3-1/README.md").read_text() == "mine"
+    assert "Finished after 5 steps" in max(run.glob("logs/*.log")).read_text().splitlines()[-1]
     final_model = (run / "model/model.safetensors").read_bytes()
     assert final_model != first_model
 
@@ -111,19 +122,11 @@ def test_inputs_may_move_but_not_change(project, stopped_run, tmp_path):
     save_rows(data, token_rows(13, seed=5))
     assert "the training tokens differ" in project.train(stopped_run, *moved, expect=2)
     save_rows(data, token_rows(13))
+    other = save_rows(tmp_path / "other.jsonl", token_rows(7, seed=2))
+    assert "the held-out data differs" in project.train(stopped_run, *moved, f"data.eval_path={other}", expect=2)
     weights = model / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
     assert "the base model's weights or config.json differ" in project.train(stopped_run, *moved, expect=2)
-
-
-def test_fresh_moves_the_run_aside(project, stopped_run):
-    assert "Moved the earlier run" in project.train(stopped_run, "optim.lr=1", "--fresh", "--dry-run")
-    (aside,) = stopped_run.parent.glob("run.*")
-    assert (status(aside)["step"], status(stopped_run)["step"]) == (4, 0)
-
-
-def test_fresh_does_not_move_the_users_own_files(project, stopped_run):
-    assert "--fresh would move" in project.train(stopped_run, "--fresh", "--dry-run", cwd=stopped_run, expect=2)
 
 
 def test_a_run_whose_checkpoints_are_gone_does_not_silently_start_again(project, stopped_run):

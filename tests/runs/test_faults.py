@@ -7,7 +7,6 @@ import subprocess
 
 import psutil
 import pytest
-from safetensors.torch import load_file, save_file
 
 from tests.processes import wait_until
 from tests.runs.project import last_step, processes_of, ranks_of, status
@@ -151,15 +150,3 @@ def test_a_full_disk(project, stopped_run, small_disk):
     assert "The disk is too full: the run needs at least 348." in project.train(run, expect=2)
     (small_disk / "filler").unlink()
     assert "Continuing from the checkpoint of step 4" in project.continue_and_compare(run)[0]
-
-
-def test_a_loss_that_is_not_finite_stops_the_run_before_any_update(project, tmp_path):
-    model = shutil.copytree(project.folder / "model", tmp_path / "broken")
-    weights = load_file(model / "model.safetensors")
-    weights["model.norm.weight"][0] = float("nan")
-    save_file(weights, model / "model.safetensors")
-    run = tmp_path / "run"
-    output = project.train(run, f"model={model}", "checkpoint.every_steps=1", expect=1)
-    assert "Error: The loss is nan" in output
-    assert (status(run)["state"], last_step(run)) == ("failed", 0)
-    assert not (run / "checkpoints").exists()

@@ -1,14 +1,18 @@
 import csv
+import errno
 import json
+import re
 import shlex
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from shardwise.api.status import status
-from shardwise.api.sweep import is_sweep, sweep, sweep_status
+from shardwise.api.stop import stop_sweep
+from shardwise.api.sweep import is_sweep, results, start, sweep, sweep_status
 from shardwise.api.sweep.local import Devices
 from shardwise.api.sweep.results import spreadsheet_cell
 from shardwise.api.sweep.trials import TrialPlanner
@@ -18,6 +22,7 @@ from shardwise.errors import UserError
 from shardwise.plan import machine
 from shardwise.rundir.folder import RunFolder
 from shardwise.rundir.metrics import append_metrics
+from tests.runs.project import contents
 from tests.slurm.runs import WITH_FAULTS, losses, shardwise
 from tests.slurm.sandbox import wait_for
 
@@ -93,12 +98,67 @@ def test_cells(value, cell):
     assert spreadsheet_cell(value) == cell
 
 
-def test_changed_settings_are_refused_until_fresh(dry_run, tmp_path):
+def test_changed_settings_are_refused_until_fresh(dry_run, recipe, tmp_path, monkeypatch):
     end(dry_run("optim.lr=1,2").trials[0], "stopped", 1.0)
     with pytest.raises(UserError, match="learns something else"):
         dry_run("optim.lr=1,2", "train.seed=5")
-    assert {trial.state for trial in dry_run("optim.lr=1,2", "train.seed=5", fresh=True).trials} == {"created"}
+    before = contents(tmp_path)
+    dry_run("optim.lr=1,2", "train.seed=5", fresh=True)
+    assert contents(tmp_path) == before
+
+    monkeypatch.setattr(start, "run_trials", lambda *_: None)
+    result = sweep(compose_sweep(recipe, [f"run.dir={tmp_path / 's'}", "optim.lr=1,2", "train.seed=5"]), fresh=True)
+    assert {trial.state for trial in result.trials} == {"created"}
     assert len(list(tmp_path.glob("s.*/sweep.json"))) == 1
+
+
+def test_a_dry_run_leaves_begun_trials_alone_and_its_array_carries_the_change_over(dry_run):
+    begun, waiting = dry_run("optim.lr=1,2").trials
+    end(begun, "stopped", 1.0)
+    before = contents(begun.dir)
+    dry_run("optim.lr=1,2", "compute.precision=bf16")
+    (array,) = dry_run("optim.lr=1,2", "compute.precision=bf16", submit=True).scripts
+    assert contents(begun.dir) == before
+    first, second = re.findall(r"^    (.*job.sbatch)$", array.read_text(), re.MULTILINE)
+    assert second == str(waiting.dir / "launch/job.sbatch")
+    assert "shardwise.api.job adopt" in Path(first).read_text()
+
+
+@pytest.mark.parametrize(
+    ("setting", "ranks"), [("data.max_length=64,65", [1, 2]), ("data.max_length=20,64", [None] * 2)]
+)
+def test_only_losses_over_the_same_rows_are_ranked(dry_run, setting, ranks):
+    for number, trial in enumerate(dry_run(setting, "data.eval_path=rows.jsonl", "data.overflow=drop").trials, 1):
+        end(trial, "finished", 1.0, eval_loss=number)
+    result = sweep_status(trial.dir.parent)
+    assert [trial.rank for trial in result.trials] == ranks
+    assert bool(result.not_comparable) == (result.best_command is None) == (ranks[0] is None)
+
+
+def test_one_damaged_trial_and_a_read_only_disk_hide_nothing(dry_run, monkeypatch):
+    damaged, fine = dry_run("optim.lr=1,2").trials
+    end(fine, "finished", 1.0)
+    (damaged.dir / "run.json").write_text("")
+
+    def read_only(*_):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr(results, "write_atomically", read_only)
+    for result in (sweep_status(fine.dir.parent), stop_sweep(fine.dir.parent)):
+        assert [(trial.dir, trial.state) for trial in result.trials] == [
+            (fine.dir, "finished"),
+            (damaged.dir, "failed"),
+        ]
+        assert f"{damaged.dir}/run.json is damaged" in result.trials[1].error
+
+
+@pytest.mark.parametrize("text", ['{"method": "bayes"}', "program: train.py"])
+def test_another_programs_sweep_file_is_left_alone(dry_run, tmp_path, text):
+    (tmp_path / "s").mkdir()
+    (tmp_path / "s/sweep.json").write_text(text)
+    with pytest.raises(UserError, match="another program's"):
+        dry_run("optim.lr=1,2")
+    assert contents(tmp_path / "s") == {"sweep.json": text.encode()}
 
 
 def test_one_array_for_each_shape(dry_run):

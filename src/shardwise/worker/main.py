@@ -6,8 +6,11 @@ import os
 import shutil
 import sys
 import traceback
+import warnings
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -91,3 +94,17 @@ def _set_up_logging(rank: int) -> None:
     logger.setLevel(logging.INFO if rank == 0 else logging.ERROR)
     logger.propagate = False
     transformers.logging.disable_progress_bar()
+    warnings.showwarning = _once_each(warnings.showwarning)
+    warnings.filterwarnings("ignore", category=FutureWarning, append=True)  # one library's word to another
+
+
+def _once_each(show: Callable[..., None]) -> Callable[..., None]:
+    """Python forgets what it has shown whenever a library touches the filters, which some do at every step."""
+    shown: set[str] = set()
+
+    def show_once(message: Warning | str, *details: Any) -> None:
+        if str(message) not in shown:
+            shown.add(str(message))
+            show(message, *details)
+
+    return show_once
