@@ -66,7 +66,13 @@ class SweepStatus(BaseModel):
 
 def sweep_status(path: str | Path) -> SweepStatus:
     """Also refreshes `results.csv`."""
-    folder = typed_path(path)
+    result = rank_trials(typed_path(path))
+    with suppress(OSError):  # a sweep that cannot be written to can still be read
+        write_atomically(result.dir / "results.csv", _as_csv(result))
+    return result
+
+
+def rank_trials(folder: Path) -> SweepStatus:
     entries = {RunFolder(folder / name): entry for name, entry in read_index(folder).trials.items()}
     jobs = None
     with suppress(SlurmError):  # each unfinished trial then says that it cannot ask
@@ -84,8 +90,6 @@ def sweep_status(path: str | Path) -> SweepStatus:
     for rank, trial in enumerate([] if result.not_comparable else trials, 1):
         trial.rank = rank if trial.state == "finished" and score(trial) < math.inf else None
     result.best_command = _reproducing_command(result.best) if result.best else None
-    with suppress(OSError):  # a sweep that cannot be written to can still be read
-        write_atomically(folder / "results.csv", _as_csv(result))
     return result
 
 

@@ -12,7 +12,7 @@ from shardwise.api.prepare import PreparedRun, record_finished, written
 from shardwise.api.submit import ask_slurm, options_for, record_job, slurm_name, write_for_slurm
 from shardwise.api.sweep.local import run_trials
 from shardwise.api.sweep.moved import find_sweep
-from shardwise.api.sweep.results import SweepStatus, jobs_of, sweep_status
+from shardwise.api.sweep.results import SweepStatus, jobs_of, rank_trials, sweep_status
 from shardwise.api.sweep.trials import ImpossibleError, TrialPlanner, share_skeletons, warn_about_disk
 from shardwise.config import Config
 from shardwise.config.sweep import Sweep, Trial
@@ -59,7 +59,7 @@ def sweep(spec: Sweep, *, submit: bool = False, dry_run: bool = False, fresh: bo
 
     if fresh and dry_run and any(run.has_begun() for run in earlier):
         log.info("This leaves %s as it is. Without --dry-run it moves aside, and those trials start again.", spec.dir)
-        return sweep_status(spec.dir)
+        return rank_trials(spec.dir)
     if fresh and is_sweep(spec.dir):
         folder.move_aside()
         index = SweepIndex()
