@@ -6,6 +6,7 @@ from shardwise.engines.zero.nvme import missing_for_nvme
 from shardwise.plan.machine import gpus
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and spinning threads would starve each other
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of several hundred processes compiles the package again
 
 
 def pytest_addoption(parser):
