@@ -32,6 +32,8 @@ class ModelShape:
     windowed_layers: int = 0
     experts: int = 0  # 0 for a dense model
     active_experts: int = 1
+    dropout: bool = False  # in attention, or as noise on the router's input
+    length_dependent_rope: bool = False
 
     @property
     def query_width(self) -> int:
@@ -126,6 +128,7 @@ def shape_from_config(config: Mapping[str, Any], name: str) -> ModelShape:
     if min(vocab, hidden, intermediate, layers, heads) < 1:
         raise ValueError("a size is below 1")
     window, windowed_layers = _sliding_window(config, layers)
+    rope = _rope_type(config)
     return ModelShape(
         model_type=kind,
         vocab=vocab,
@@ -141,7 +144,15 @@ def shape_from_config(config: Mapping[str, Any], name: str) -> ModelShape:
         windowed_layers=windowed_layers,
         experts=int(config.get("num_local_experts", 8)) if kind == "mixtral" else 0,
         active_experts=int(config.get("num_experts_per_tok", 2)) if kind == "mixtral" else 1,
+        dropout=bool(config.get("attention_dropout") or config.get("router_jitter_noise")),
+        length_dependent_rope="dynamic" in rope or rope == "longrope",
     )
+
+
+def _rope_type(config: Mapping[str, Any]) -> str:
+    """Transformers 4 calls the settings `rope_scaling`, and its early releases call the type `type`."""
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    return str(rope.get("rope_type", rope.get("type", "default")))
 
 
 def _biased(config: Mapping[str, Any]) -> tuple[str, ...]:
