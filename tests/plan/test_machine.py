@@ -2,11 +2,12 @@ import pytest
 import yaml
 
 from shardwise.assets import asset_folder
-from shardwise.config import compose
+from shardwise.config import Config, compose
 from shardwise.config.schema.hardware import Hardware
 from shardwise.errors import UserError
 from shardwise.plan import machine
 from shardwise.plan.resolve import resolve
+from shardwise.plan.target import with_target
 
 A100 = "NVIDIA A100-SXM4-80GB, 81920, 8.0, GPU-{}\n"
 
@@ -96,6 +97,41 @@ def test_a_sheet_of_ones_own_is_one_file(tmp_path):
     sheet.write_text("peak_tflops: 155\n")
     with pytest.raises(UserError, match="memory_gib"):
         resolve(compose(None, [f"hardware={sheet}"]), None)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "hardware=a100_80gb hardware.link_gb_s=null",
+        "hardware.name=a100_80gb hardware.link_gb_s=null",
+        "cluster.hardware=a100_80gb hardware.link_gb_s=null",
+        "hardware.link_gb_s=null",
+        "hardware=nulled.yaml",
+        "hardware=left_out.yaml",
+        "hardware=partial.yaml",
+        "cluster.hardware=nulled.yaml",
+    ],
+)
+def test_a_sheet_without_its_link_is_planned_on_pcie_every_time(install_gpus, tmp_path, monkeypatch, settings):
+    install_gpus(A100.format("a"))
+    monkeypatch.chdir(tmp_path)
+    shipped = (asset_folder("conf") / "hardware/a100_80gb.yaml").read_text()
+    (tmp_path / "nulled.yaml").write_text(shipped.replace("link_gb_s: 300", "link_gb_s: null"))
+    (tmp_path / "left_out.yaml").write_text(shipped.replace("link_gb_s: 300", ""))
+    (tmp_path / "partial.yaml").write_text("name: a100_80gb\nlink_gb_s: null")
+    asked = compose(None, settings.split())
+    config = with_target(asked)
+    assert (config.hardware.name, config.hardware.link_gb_s, config.hardware.peak_tflops) == ("a100_80gb", None, 312)
+
+    (tmp_path / "config.yaml").write_text(config.to_yaml())
+    submitted = Config.model_validate(asked.model_dump(mode="json", exclude_unset=True))
+    assert with_target(config) == with_target(compose("config.yaml")) == with_target(submitted) == config
+
+
+@pytest.mark.parametrize("settings", ["hardware=auto", "hardware.name=a100_80gb hardware.memory_gib=70"])
+def test_what_is_not_written_comes_from_the_sheet(install_gpus, settings):
+    install_gpus(A100.format("a"))
+    assert with_target(compose(None, settings.split())).hardware.link_gb_s == 300
 
 
 def test_choosing_a_sheet_leaves_nothing_of_a_runs_earlier_one(tmp_path):

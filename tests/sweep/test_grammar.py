@@ -1,3 +1,4 @@
+import random
 import statistics
 
 import pytest
@@ -21,6 +22,7 @@ def chosen(*settings, recipe=None):
         ("choice(true,'a,b')", ["true", "a,b"]),
         ("glob(zero*,exclude=zero0)", ["zero1", "zero2", "zero3"]),
         ("[q_proj,v_proj],[o_proj]", ["[q_proj,v_proj]", "[o_proj]"]),
+        ("choice({path:'a b'},[x])", ["{path: a b}", "[x]"]),
         ("~/é.csv,it's,Bob's", ["~/é.csv", "it's", "Bob's"]),
         ("'Yes, sir',No", ["'Yes, sir'", "No"]),
         ("Yes\\, sir", ["Yes, sir"]),
@@ -57,6 +59,26 @@ def test_random_search_is_seeded_log_uniform_and_can_grow():
     assert len(chosen("train.seed=1,2", "sweep.trials=9")) == 2
 
 
+@pytest.mark.parametrize(
+    ("text", "first", "step", "count"),
+    [
+        ("range(0,10000)", 0, 1, 10_000),
+        ("range(0,1000000000)", 0, 1, 10**9),
+        ("shuffle(range(10,1000000010,5))", 10, 5, 2 * 10**8),
+        ("sort(range(0,1000000000),reverse=true)", 10**9 - 1, -1, 10**9),
+    ],
+)
+def test_draws_cover_the_whole_of_a_range(text, first, step, count):
+    generator = random.Random("0 train.seed")  # trials' folders are named after these draws
+    expected = [str(first + step * int(generator.random() * count)) for _ in range(5)]
+    assert [trial["train.seed"] for trial in chosen(f"train.seed={text}", "sweep.trials=5")] == expected
+
+
+def test_lists_of_questions_are_swept():
+    sweep = compose_sweep(None, ["eval.prompts=[Where is my card?,Hi there],[Why?]"])
+    assert [trial.config.eval.prompts for trial in sweep.trials] == [["Where is my card?", "Hi there"], ["Why?"]]
+
+
 def test_sweep_in_a_recipe_and_the_command_line_wins(tmp_path):
     (tmp_path / "a.jsonl").touch()
     recipe = tmp_path / "mine.yaml"
@@ -87,6 +109,14 @@ def test_shipped_sweeps(recipe, trials):
         ("optim.lr=1,2 sweep.trails=3", "Did you mean sweep.trials"),
         ("optim.lr=1,2 sweep.parallel=0", "at least 1"),
         ("train.seed=range(1000000000)", "more than 10,000 trials"),
+        ("train.seed=range(0,1e50)", "more than 10,000 trials"),
+        ("train.seed=range(0,inf)", "finite numbers"),
+        ("train.seed=range(0,5,nan)", "finite numbers"),
+        ("optim.lr=interval(nan,1) sweep.trials=2", "finite numbers"),
+        ("optim.lr=interval(-1e308,1e308) sweep.trials=2", "finite numbers"),
+        pytest.param(f"train.seed={'int(' * 999}1{')' * 999}", "20 levels", id="deep"),
+        pytest.param(f"train.seed=range({'9' * 5000})", "not a sweep", id="digits"),
+        pytest.param(f"train.seed=1,2 sweep.trials={'9' * 5000}", "whole number", id="digits of trials"),
     ],
 )
 def test_mistakes(settings, message):

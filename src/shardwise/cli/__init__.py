@@ -1,5 +1,6 @@
 """Argument parsing and printing, nothing else."""
 
+import errno
 import io
 import logging
 import sys
@@ -10,6 +11,8 @@ import typer
 from shardwise.cli import chat, data, doctor, export, plan, recipes, report, status, stop, submit, sweep, train
 from shardwise.cli.common import err
 from shardwise.errors import RunError, UserError
+
+_FAULTS = (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.ESTALE)  # of a disk, and not of the input
 
 app = typer.Typer(
     help="Fine-tune Llama- and Mistral-class models with one command.",
@@ -37,7 +40,7 @@ class _PrintToStderr(logging.Handler):
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # users' text may hold any character, whatever the locale
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # users' text may hold anything
     logger = logging.getLogger("shardwise")
     logger.setLevel(logging.INFO)
     logger.addHandler(_PrintToStderr())
@@ -47,3 +50,8 @@ def main() -> None:
     except (UserError, RunError) as error:
         err.print(f"Error: {error}", style="red")
         sys.exit(2 if isinstance(error, UserError) else 1)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        err.print(f"Error: Cannot use {error.filename}: {error.strerror}. Mend that, or use another path.", style="red")
+        sys.exit(1 if error.errno in _FAULTS else 2)

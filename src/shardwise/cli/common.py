@@ -1,6 +1,7 @@
 """Arguments and printing that the commands share."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,6 +9,16 @@ import typer
 from rich.console import Console
 
 from shardwise.cli.completion import complete_settings
+from shardwise.errors import UserError
+
+
+def _usable(run: Path | None) -> Path | None:
+    from shardwise.config.schema.types import path_problem
+
+    if run and (problem := path_problem(run)):
+        raise UserError(f"RUN cannot be used: {problem}.")
+    return run
+
 
 Settings = Annotated[
     list[str] | None,
@@ -18,7 +29,7 @@ Settings = Annotated[
         autocompletion=complete_settings,
     ),
 ]
-RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", show_default=False)]
+RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", show_default=False, callback=_usable)]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Write the config and launch files, and start nothing.")]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Move an existing run aside and start again.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -31,10 +42,11 @@ err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr
 def split_settings(arguments: list[str] | None) -> tuple[str | None, list[str]]:
     """The recipe, if the first argument is one, and the overrides."""
     first, *rest = arguments or [""]
-    if first and ("=" not in first or Path(first).is_file()):
+    if first and ("=" not in first or os.path.isfile(first)):  # noqa: PTH113 (pathlib raises on a long name)
         return first, rest
     return None, arguments or []
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2, ensure_ascii=False))
+    finite = json.loads(json.dumps(value), parse_constant=lambda _: None)  # JSON has no NaN
+    print(json.dumps(finite, indent=2, ensure_ascii=False))

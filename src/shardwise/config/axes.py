@@ -5,17 +5,20 @@ import random
 import re
 from dataclasses import dataclass
 from decimal import Decimal
+from itertools import accumulate
 from typing import Any, cast
 
 import yaml
 
+from shardwise.config.brackets import split_at_commas
 from shardwise.config.groups import GROUPS, group_choices
+from shardwise.config.text import MOST_DEPTH, shortened
 from shardwise.errors import UserError
 
 MOST_TRIALS = 10_000
 
 _FUNCTION = re.compile(r"(range|choice|interval|tag|glob|sort|shuffle|int|float|str|bool)\(.*", re.DOTALL)
-_PIECE = re.compile(r"""\\,|(?:^|(?<=[,\[{:\s]))(?:'[^']*'|"[^"]*")(?=\s*(?:[,\]}]|$))|.""", re.DOTALL)
+_LARGEST, _SMALLEST = 1e100, 1e-100  # of the numbers in a range or an interval, so that their quotients are finite
 
 
 @dataclass(frozen=True)
@@ -34,8 +37,23 @@ class Interval:
         return repr(min(max(float(f"{value:.{digits}g}"), self.low), self.high))
 
 
-# Choices stay as the user would type each.
-Axis = list[str] | Interval
+@dataclass(frozen=True)
+class Range:
+    """In decimals: Hydra's own floats make range(0.1,0.4,0.1) end with 0.30000000000000004 and 0.4."""
+
+    start: Decimal
+    step: Decimal
+    count: int
+
+    def at(self, index: int) -> str:
+        return str(self.start + index * self.step)
+
+    def draw(self, generator: random.Random) -> str:
+        return self.at(int(generator.random() * self.count))
+
+
+# Choices stay as the user would type each. A range is among them, unless it is too long for a grid.
+Axis = list[str] | Interval | Range
 
 
 def parse_axis(key: str, value: Any) -> Axis:
@@ -45,22 +63,10 @@ def parse_axis(key: str, value: Any) -> Axis:
     elif _FUNCTION.fullmatch(text := "null" if value is None else str(value)):
         axis = _from_hydra(key, text)
     else:
-        axis = _split(text)
+        axis = split_at_commas(text)
     if not axis or (isinstance(axis, list) and len(axis) > 1 and "" in axis):
         raise UserError(f"{key}={value} has an empty choice. Write the values like {key}=a,b.")
     return list(dict.fromkeys(axis)) if isinstance(axis, list) else axis
-
-
-def _split(text: str) -> list[str]:
-    """At the commas outside brackets and quotes. Hydra's own parser would refuse an accent, a `~` or a `'`."""
-    choices, depth = [""], 0
-    for piece in _PIECE.findall(text):
-        depth += (piece in "[{") - (piece in "]}" and depth > 0)
-        if piece == "," and not depth:
-            choices.append("")
-        else:
-            choices[-1] += "," if piece == "\\," else piece
-    return [choice.strip() for choice in choices] if len(choices) > 1 else choices
 
 
 def _from_hydra(key: str, text: str) -> Axis:
@@ -68,14 +74,17 @@ def _from_hydra(key: str, text: str) -> Axis:
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.errors import HydraException
 
+    if max(accumulate((sign in "([{") - (sign in ")]}") for sign in text)) > MOST_DEPTH:
+        raise UserError(f"{key}={shortened(text)} is nested more than {MOST_DEPTH} levels deep. Write it like a,b.")
     try:
         parsed = OverridesParser.create().parse_override(f"key={text}").value()
-    except HydraException as error:
+    except (HydraException, ValueError) as error:
         raise UserError(
             f"{key}={text} is not a sweep ({str(error).splitlines()[0]}). "
             "Write a,b or range(1,5) or tag(log,interval(1e-5,1e-3))."
         ) from None
     if isinstance(parsed, types.IntervalSweep):
+        _check_numbers(key, text, parsed.start, parsed.end)
         interval = Interval(cast(float, parsed.start), cast(float, parsed.end), "log" in parsed.tags)
         if interval.low >= interval.high or (interval.log and interval.low <= 0):
             raise UserError(f"{key}={text}: an interval goes from low to high, and a log interval is above 0.")
@@ -87,15 +96,29 @@ def _from_hydra(key: str, text: str) -> Axis:
     if isinstance(parsed, types.RangeSweep):
         if not parsed.step:
             raise UserError(f"{key}={text}: a range's step cannot be 0.")
-        # In decimals: Hydra's own floats make range(0.1,0.4,0.1) end with 0.30000000000000004 and 0.4.
+        _check_numbers(key, text, parsed.start, parsed.stop, parsed.step)
         start, stop, step = (Decimal(str(number)) for number in (parsed.start, parsed.stop, parsed.step))
-        return [str(start + index * step) for index in range(min(math.ceil((stop - start) / step), MOST_TRIALS + 1))]
+        values = Range(start, step, math.ceil((stop - start) / step))
+        return values if values.count > MOST_TRIALS else [values.at(index) for index in range(values.count)]
     return [_as_typed(value) for value in (parsed.list if isinstance(parsed, types.ChoiceSweep) else [parsed])]
 
 
+def _check_numbers(key: str, text: str, *numbers: Any) -> None:
+    if not all(number == 0 or _SMALLEST <= abs(number) <= _LARGEST for number in numbers):
+        raise UserError(f"{key}={shortened(text)}: use finite numbers, 0 or of a size from {_SMALLEST} to {_LARGEST}.")
+
+
 def _as_typed(value: Any) -> str:
-    value = getattr(value, "text", value)  # Hydra's quoted string
+    value = _unquoted(value)
     if isinstance(value, list | dict):
-        plain = [getattr(item, "text", item) for item in value] if isinstance(value, list) else value
-        return yaml.safe_dump(plain, default_flow_style=True, allow_unicode=True, width=math.inf).strip()
+        return yaml.safe_dump(value, default_flow_style=True, allow_unicode=True, width=math.inf).strip()
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _unquoted(value: Any) -> Any:
+    """With plain text for Hydra's quoted strings."""
+    if isinstance(value, list):
+        return [_unquoted(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _unquoted(item) for key, item in value.items()}
+    return getattr(value, "text", value)

@@ -4,11 +4,12 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from shardwise.config.groups import GROUPS, default_settings, group_settings
+from shardwise.config.groups import GROUPS, default_settings, group_choices, group_settings
 from shardwise.config.naming import with_default_folder
 from shardwise.config.recipes import Recipe, read_recipe
 from shardwise.config.rules import check_rules
 from shardwise.config.schema import Config
+from shardwise.config.text import is_text, shortened
 from shardwise.config.validate import validate
 from shardwise.errors import UserError
 
@@ -31,13 +32,7 @@ def compose_settings(recipe: Recipe, typed: Mapping[str, Any]) -> Config:
     replaced = {group for group in GROUPS if typed.get(group)}
     kept = {key: value for key, value in recipe.settings.items() if key not in replaced}
     given = _expand_groups(kept) | _expand_groups(typed)
-    if given.get("cluster.hardware") and given.get("hardware.name", "auto") == "auto":
-        chosen = {key: value for key, value in given.items() if value is not None and key != "hardware.name"}
-        given |= {
-            key: value
-            for key, value in group_settings("hardware", given["cluster.hardware"]).items()
-            if key not in chosen
-        }
+    given |= _under_hardware_keys(given, typed if "hardware" in replaced else kept | dict(typed))
     sources = {key: recipe.path for key in kept.keys() - typed.keys() if recipe.path}
     config = validate(default_settings() | given, sources)
     if config.method.adapters and "optim.lr" not in given:
@@ -56,12 +51,29 @@ def split_override(override: str) -> tuple[str, str]:
     key, equals, value = override.partition("=")
     if not equals or not key:
         raise UserError(f"'{override}' is not a setting. Write key=value, with no spaces around the '='.")
+    if not is_text(override):
+        raise UserError(f"{shortened(ascii(override))} holds a NUL or is not UTF-8. Retype it, or rename the file.")
     return key.lstrip("+"), value
 
 
 def parse_value(value: str) -> str | None:
     quoted = len(value) >= 2 and value[0] == value[-1] and value[0] in "'\"" and value[0] not in value[1:-1]
     return value[1:-1] if quoted else None if value == "null" else value
+
+
+def _under_hardware_keys(given: Mapping[str, Any], written: Mapping[str, Any]) -> dict[str, Any]:
+    """The sheet that `hardware.name` or `cluster.hardware` means, for the keys that were not `written` one by one."""
+    is_blank = written.get("hardware.memory_gib", "") is None  # like `hardware=auto`, where null means "find out"
+    nulls = set() if is_blank else {key for key, value in written.items() if value is None}
+    choice = given.get("hardware.name", "auto")
+    if choice == "auto" and given.get("cluster.hardware"):
+        choice = str(given["cluster.hardware"])
+    elif choice == "auto":  # the sheet that is found later fills every null
+        return {"hardware.link_gb_s": 0} if "hardware.link_gb_s" in nulls else {}
+    elif "hardware.name" not in written or choice not in group_choices("hardware"):
+        return {}
+    sheet = group_settings("hardware", choice)
+    return {key: sheet[key] for key in sheet if key == "hardware.name" or (given.get(key) is None and key not in nulls)}
 
 
 def _expand_groups(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,12 +1,15 @@
 """Finding and reading recipes."""
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from shardwise.assets import asset_folder
+from shardwise.config.groups import check_one_choice
 from shardwise.config.schema.types import is_on_disk
-from shardwise.config.text import read_settings
+from shardwise.config.text import read_settings, shortened
+from shardwise.config.validate import check_no_overlap
 from shardwise.errors import UserError, suggest
 from shardwise.files import typed_path
 
@@ -40,12 +43,13 @@ def shipped_recipes() -> dict[str, Path]:
 
 def find_recipe(name: str) -> Path:
     path, shipped = typed_path(name), shipped_recipes()
-    if path.is_file():
+    if os.path.isfile(path):  # noqa: PTH113 (pathlib raises on a long name)
         return path
     if name in shipped:
         return shipped[name]
-    if (path / "config.yaml").is_file():
+    if os.path.isfile(path / "config.yaml"):  # noqa: PTH113
         return path / "config.yaml"
+    name = shortened(name)
     raise UserError(
         f"{name} is neither a YAML file nor a shipped recipe.{suggest(name, shipped)} "
         "`shardwise recipes` lists them; settings are written key=value."
@@ -57,12 +61,16 @@ def read_recipe(name: str | None) -> Recipe:
         return Recipe()
     path = find_recipe(name)
     recipe = Recipe(path.stem, path=path)
-    for key, value in read_settings(path).items():
+    is_of_a_run = path.name == "config.yaml" and (path.parent / "run.json").is_file()
+    for key, value in read_settings(path, limited=not is_of_a_run).items():
         if key.startswith("sweep."):
             recipe.sweep[key.removeprefix("sweep.")] = value
         else:
             recipe.settings[key] = recipe.locate(key, value)
-    if (path.parent / "run.json").is_file() and path.name == "config.yaml":
+    for settings in (recipe.settings, recipe.sweep):
+        check_one_choice(settings, path)
+        check_no_overlap(settings, path)
+    if is_of_a_run:
         # The folder may have moved since, and `stop_after` held for one launch.
         recipe.settings.update({"run.dir": str(path.parent), "run.stop_after": None})
     return recipe

@@ -3,7 +3,10 @@
 from collections.abc import Callable
 
 from shardwise.config.schema import Config
+from shardwise.config.schema.types import MOST_COUNT
 from shardwise.errors import UserError
+
+MOST_DEVICES = 2**20
 
 _FSDP = ("fsdp_full_shard", "fsdp_shard_grad_op", "fsdp_no_shard", "fsdp_hybrid_shard")
 _FSDP_OF_STAGE = ("fsdp_no_shard", "fsdp_shard_grad_op", "fsdp_shard_grad_op", "fsdp_full_shard")
@@ -14,6 +17,17 @@ OFFLOAD_STRATEGIES = {
     "cpu": ("zero3", *_FSDP),
     "nvme": ("zero3",),
 }
+
+
+def _sizes(config: Config) -> str | None:
+    nodes, devices = config.cluster.nodes, config.cluster.devices
+    if nodes * (1 if devices == "auto" else devices) > MOST_DEVICES:
+        return (
+            f"cluster.nodes x cluster.devices is more than {MOST_DEVICES:,}, the most that is planned for. Use fewer."
+        )
+    if config.data.max_length > MOST_COUNT:
+        return f"data.max_length is more than {MOST_COUNT:.0e}. Set the longest example that you want, in tokens."
+    return None
 
 
 def _offload(config: Config) -> str | None:
@@ -93,6 +107,7 @@ def _held_out_data(config: Config) -> str | None:
 
 
 _RULES: tuple[Callable[[Config], str | None], ...] = (
+    _sizes,
     _offload,
     _swap_folder,
     _precision,

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardwise.config.axes import MOST_TRIALS, Axis, Interval, parse_axis
+from shardwise.config.axes import MOST_TRIALS, Axis, Interval, Range, parse_axis
 from shardwise.config.compose import compose_settings, parse_value, split_override
 from shardwise.config.recipes import read_recipe
 from shardwise.config.schema import LEARNED_SECTIONS, Config
@@ -78,16 +78,17 @@ def _option(name: str, value: object) -> int:
     if name not in _OPTIONS:
         known = [f"sweep.{option}" for option in _OPTIONS]
         raise UserError(f"sweep.{name} is not a known key.{suggest(f'sweep.{name}', known)} Use {', '.join(known)}.")
-    if not str(value).isdecimal() or (number := int(str(value))) < _OPTIONS[name]:
+    if not re.fullmatch(r"\d{1,100}", str(value)) or (number := int(str(value))) < _OPTIONS[name]:
         raise UserError(f"sweep.{name}={value}: expected a whole number, at least {_OPTIONS[name]}.")
     return number
 
 
 def _grid(axes: Mapping[str, Axis]) -> list[dict[str, str]]:
-    lists = {key: axis for key, axis in axes.items() if isinstance(axis, list)}
-    if continuous := [key for key in axes if key not in lists]:
+    if continuous := [key for key, axis in axes.items() if isinstance(axis, Interval)]:
         raise UserError(f"{continuous[0]} is an interval, which needs a random search. Add sweep.trials=20.")
-    _check_count(math.prod(map(len, lists.values())))
+    lists = {key: axis for key, axis in axes.items() if isinstance(axis, list)}
+    ranges = [axis.count for axis in axes.values() if isinstance(axis, Range)]
+    _check_count(math.prod([*map(len, lists.values()), *ranges]))
     return [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
 
 
@@ -105,7 +106,7 @@ def _sample(axes: Mapping[str, Axis], count: int, seed: int) -> list[dict[str, s
 
 def _draw(axis: Axis, generator: random.Random) -> str:
     # Python promises the same stream for random() alone.
-    return axis.draw(generator) if isinstance(axis, Interval) else axis[int(generator.random() * len(axis))]
+    return axis[int(generator.random() * len(axis))] if isinstance(axis, list) else axis.draw(generator)
 
 
 def _check_count(count: int) -> None:

@@ -1,15 +1,16 @@
 """Settings become a `Config`, or one message that names each wrong key and its fix."""
 
-import re
 from collections.abc import Mapping
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from shardwise.config.problems import MOST_PROBLEMS, explain
 from shardwise.config.schema import Config, schema_fields
-from shardwise.config.text import nest, read_settings
+from shardwise.config.text import MOST_DEPTH, nest, read_settings, shortened
 from shardwise.errors import UserError, suggest
 
 _NO_ACCUMULATION = " Set train.batch_size (examples per step) and compute.micro_tokens; accumulation follows from them."
@@ -30,18 +31,26 @@ def validate(settings: Mapping[str, Any], sources: Mapping[str, Path]) -> Config
 
     # A heading with nothing under it sets nothing.
     settings = {key: value for key, value in settings.items() if value is not None or not _keys_under(key)}
-    if problems := [located(key, problem) for key in settings if (problem := _unknown(key))]:
+    unknown = (located(key, problem) for key in settings if (problem := _unknown(key)))
+    if problems := list(islice(unknown, MOST_PROBLEMS)):
         raise UserError("\n".join(problems))
     try:
         return Config.model_validate(nest(settings))
     except ValidationError as error:
-        raise UserError("\n".join(located(*found) for found in _explain(error, settings).items())) from None
+        raise UserError("\n".join(located(*found) for found in explain(error, settings).items())) from None
 
 
 def read_config(path: Path) -> Config:
     """A run's resolved `config.yaml`."""
-    settings = read_settings(path)
+    settings = read_settings(path, limited=False)
     return validate(settings, dict.fromkeys(settings, path))
+
+
+def check_no_overlap(settings: Mapping[str, Any], path: Path) -> None:
+    """A file gives a key as a whole or by its parts, such as `cluster.env` or `cluster.env.NAME`."""
+    for whole in (key for key in _known_keys() if settings.get(key) is not None):
+        if part := next((key for key in settings if key.startswith(f"{whole}.")), None):
+            raise UserError(f"{path}: {whole} is set twice, as a whole and by {part}. Keep one.")
 
 
 def _keys_under(section: str) -> list[str]:
@@ -50,6 +59,9 @@ def _keys_under(section: str) -> list[str]:
 
 def _unknown(key: str) -> str | None:
     known = _known_keys()
+    if key.count(".") >= MOST_DEPTH:
+        return f"{shortened(key)} is nested more than {MOST_DEPTH} levels deep; settings need only a few."
+    key = shortened(key)
     if key in known or any(key.startswith(f"{mapping}.") for mapping in known):
         return None
     if inside := _keys_under(key):
@@ -58,22 +70,3 @@ def _unknown(key: str) -> str | None:
     hints += [f" Did you mean {other}?" for other in known if other.split(".")[-1] == key.split(".")[-1]]
     spelled = [other.removesuffix(".name") for other in known] + list(known)
     return f"{key} is not a known key.{(hints or [suggest(key, spelled)])[0]}"
-
-
-def _explain(error: ValidationError, settings: Mapping[str, Any]) -> dict[str, str]:
-    """One sentence a key; a union of types fails once for each of its members."""
-    expectations: dict[str, list[str]] = {}
-    for failure in error.errors():
-        where = ".".join(map(str, failure["loc"]))
-        key = next((key for key in settings if f"{where}.".startswith(f"{key}.")), where)
-        message = re.sub(r"^Value error, |^Input should be |, unable to .*", "", failure["msg"])
-        expected = failure["msg"].startswith("Input should be")
-        expectations.setdefault(key, []).append(f"expected {message}" if expected else message)
-    explained = {}
-    for key, messages in expectations.items():
-        text = " or ".join(dict.fromkeys(messages)).replace(" or expected ", " or ")
-        if key in settings:
-            nearest = suggest(str(settings[key]), re.findall(r"'(\w+)'", text))
-            text = f"{key}={'null' if settings[key] is None else settings[key]}: {text}.{nearest}"
-        explained[key] = text if key in settings or key in text else f"{key}: {text}"
-    return explained

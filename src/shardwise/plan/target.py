@@ -9,15 +9,17 @@ from shardwise.plan import machine
 
 
 def with_target(config: Config) -> Config:
-    """Keys that the user set under `hardware` win over the sheet's."""
+    """Keys that the user set under `hardware` win over the sheet's. Doing it again changes nothing."""
     asked = config.hardware
     is_local = config.cluster.name == "local"
     found = machine.gpus() if not asked.is_cpu and (is_local or asked.name == "auto") else []
     here = machine.sheet_of(min(found, key=lambda gpu: gpu.memory_gib)) if found else Hardware(name="cpu")
     sheet = _sheet(asked, here)
-    values = sheet.model_dump() | asked.model_dump(exclude_none=True, exclude={"name"})
+    is_whole = asked.name != "auto" and asked.memory_gib is not None  # so a null in it is meant
+    values = sheet.model_dump() | asked.model_dump(exclude_none=not is_whole, exclude={"name"})
+    values["link_gb_s"] = values["link_gb_s"] or None
     is_here = bool(found) and (sheet.name == here.name or sheet.name not in machine.sheets())
-    if is_here and values["host_gib"] == sheet.host_gib:  # a sheet can only assume it
+    if is_here and values["host_gib"] in (None, sheet.host_gib):  # a sheet can only assume it
         values["host_gib"] = round(machine.host_gib(), 1)
     changes: dict[str, Any] = {f"hardware.{key}": value for key, value in values.items()}
     if config.cluster.devices == "auto":

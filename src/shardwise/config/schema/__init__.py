@@ -4,8 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import yaml
+from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
+from shardwise.config.problems import explain
 from shardwise.config.schema.cluster import Cluster
 from shardwise.config.schema.compute import Compute, Offload, Parallel, Strategy
 from shardwise.config.schema.data import Data
@@ -14,6 +16,7 @@ from shardwise.config.schema.learning import Method, Model, Optim, Train
 from shardwise.config.schema.run import Checkpoint, Eval, Monitor, Run
 from shardwise.config.schema.types import Section
 from shardwise.config.text import flatten, nest
+from shardwise.errors import UserError
 
 LEARNED_SECTIONS = ("model", "data", "method", "train", "optim")
 
@@ -57,7 +60,11 @@ class Config(Section):
         sections = {}
         for name, changed in nest(changes).items():
             section = getattr(self, name)
-            sections[name] = section.model_validate(nest(flatten(section.model_dump()) | flatten(changed)))
+            values = flatten(section.model_dump()) | flatten(changed)
+            try:
+                sections[name] = section.model_validate(nest(values))
+            except ValidationError as error:
+                raise UserError("\n".join(f"{name}.{text}" for text in explain(error, values).values())) from None
         return self.model_copy(update=sections)
 
     def to_yaml(self) -> str:

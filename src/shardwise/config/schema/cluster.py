@@ -4,12 +4,12 @@ import re
 import shlex
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, PositiveInt, field_validator
+from pydantic import AfterValidator, Field, field_validator
 
-from shardwise.config.schema.types import Lines, Section, Variables
+from shardwise.config.schema.types import MOST_DEVICES_PER_NODE, Lines, Section, ShellLines, Variables
 
 _SECRET = re.compile(r"(.*_)?(TOKEN|SECRET|PASSWORD|API_KEY|ACCESS_KEY)", re.IGNORECASE)
-_TIME = re.compile(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", re.ASCII)
+_TIME = re.compile(r"(?:(\d{1,12})-)?(\d{1,12}(?::\d{1,12}){0,2})", re.ASCII)
 
 
 def _one_line(text: str) -> str:
@@ -24,7 +24,7 @@ Word = Annotated[str, AfterValidator(_one_line)]
 class Cluster(Section):
     name: str = Field("local", description="`local`, `slurm`, a shipped site, or your own profile's YAML file.")
     nodes: int = Field(1, ge=1, description="Machines.")
-    devices: Literal["auto"] | PositiveInt = Field(
+    devices: Literal["auto"] | Annotated[int, Field(gt=0, le=MOST_DEVICES_PER_NODE)] = Field(
         "auto", description="Devices per node; processes, where there is no GPU."
     )
     partition: Word | None = Field(None, description="SLURM partition.")
@@ -32,16 +32,16 @@ class Cluster(Section):
     account: Word | None = Field(None, description="SLURM account.")
     qos: Word | None = Field(None, description="SLURM quality of service.")
     sbatch: Lines = Field([], description="Extra `#SBATCH` options, such as `--exclusive`.")
-    setup: Lines = Field([], description="Shell lines run on each node first, such as `module load cuda`.")
+    setup: ShellLines = Field([], description="Shell lines run on each node first, such as `module load cuda`.")
     env: Variables = Field({}, description="Environment variables for every rank.")
     hardware: str | None = Field(None, description="The sheet that `hardware=auto` means on this cluster.")
     gpu_option: Literal["gpus-per-node", "gres", "none"] = Field(
         "gpus-per-node", description="The `sbatch` option that asks for GPUs; `none` where whole nodes include them."
     )
     gpu_type: Word | None = Field(None, description="SLURM's name for the GPU. Default: found with `sinfo`.")
-    cpus_per_device: int | None = Field(None, ge=1, description="Default: 8, or what the node has.")
+    cpus_per_device: int | None = Field(None, ge=1, le=2**16, description="Default: 8, or what the node has.")
     memory_per_device_gib: int | None = Field(
-        None, ge=0, description="Host memory to ask for; 0 leaves it to SLURM. Default: from the plan."
+        None, ge=0, le=2**20, description="Host memory to ask for; 0 leaves it to SLURM. Default: from the plan."
     )
     host_suffix: Word = Field("", description="Added to the first node's name to reach it on the fast network.")
     container: str | None = Field(None, description="What runs the workers, such as `apptainer exec --nv my.sif`.")

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, Field
 
-from shardwise.config.schema.types import LocalPath, Section
+from shardwise.config.schema.types import MOST_COUNT, LocalPath, Section
 
 StrategyName = Literal[
     "auto",
@@ -66,7 +66,7 @@ class Compute(Section):
     precision: Literal["auto", "fp32", "bf16", "pure_bf16"] = Field(
         "auto", description="`bf16` keeps fp32 master weights, gradients and Adam state; `pure_bf16` does not."
     )
-    micro_tokens: Literal["auto"] | PositiveInt = Field(
+    micro_tokens: Literal["auto"] | Annotated[int, Field(gt=0, le=MOST_COUNT)] = Field(
         "auto", description="Tokens computed at once per data-parallel replica, after sharing."
     )
     gradient_checkpointing: Annotated[

@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from shardwise.config.schema.types import LocalPath, Names, PathOrHubId, Section
+from shardwise.config.schema.types import MOST_COUNT, LocalPath, Names, PathOrHubId, Section
 
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
@@ -20,7 +20,7 @@ class Method(Section):
     name: Literal["full", "lora", "qlora"] = Field(
         "full", description="Train every weight, low-rank adapters, or adapters on a 4-bit model."
     )
-    rank: int = Field(16, ge=1, description="Rank of the adapters.")
+    rank: int = Field(16, ge=1, le=2**20, description="Rank of the adapters.")
     alpha: float | None = Field(None, gt=0, description="Adapters are scaled by alpha / rank. Default: twice the rank.")
     dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on the adapters' input.")
     targets: Names = Field(list(LORA_TARGETS), min_length=1, description="The linear layers that get adapters.")
@@ -43,9 +43,9 @@ class Method(Section):
 
 
 class Train(Section):
-    batch_size: int = Field(8, ge=1, description="Examples per optimizer step, over all devices.")
-    epochs: float = Field(1.0, gt=0, description="Passes over the data.")
-    steps: int | None = Field(None, ge=1, description="Optimizer steps; wins over `train.epochs`.")
+    batch_size: int = Field(8, ge=1, le=MOST_COUNT, description="Examples per optimizer step, over all devices.")
+    epochs: float = Field(1.0, gt=0, le=10**9, description="Passes over the data.")
+    steps: int | None = Field(None, ge=1, le=MOST_COUNT, description="Optimizer steps; wins over `train.epochs`.")
     seed: int = Field(0, ge=0, lt=2**32, description="Seeds the data order, the adapters and dropout.")
     shuffle: bool = Field(True, description="Shuffle each epoch; `false` keeps file order.")
 
@@ -55,5 +55,5 @@ class Optim(Section):
     weight_decay: float = Field(0.0, ge=0, description="Applied to matrices only.")
     max_grad_norm: float = Field(1.0, ge=0, description="Gradients are clipped to this norm; 0 turns clipping off.")
     schedule: Literal["constant", "linear", "cosine"] = Field("cosine", description="The rate after the warm-up.")
-    warmup_steps: int | None = Field(None, ge=0, description="Wins over `optim.warmup_ratio`.")
+    warmup_steps: int | None = Field(None, ge=0, le=MOST_COUNT, description="Wins over `optim.warmup_ratio`.")
     warmup_ratio: float = Field(0.03, ge=0, le=1, description="Share of the steps spent warming up.")
