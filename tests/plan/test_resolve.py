@@ -1,4 +1,5 @@
 import itertools
+import json
 
 import numpy as np
 import pytest
@@ -7,8 +8,9 @@ from shardwise.config import compose
 from shardwise.config.rules import conflict
 from shardwise.data.store import TokenData, TokenSequence, write_store
 from shardwise.errors import UserError
-from shardwise.plan import advice
+from shardwise.plan import advice, workload
 from shardwise.plan.resolve import DoesNotFitError, rank, resolve, step_down
+from tests.tiny import SHAPE
 
 NODE = "model=llama3_8b hardware=a100_80gb train.batch_size=64"
 
@@ -50,6 +52,16 @@ def test_auto_takes_the_fastest_that_fits_and_leaves_room():
     assert best.fullness < 0.95
     assert all(other.seconds >= best.seconds for other in others if other.fits)
     assert "ddp" in [other.config.strategy.name for other in others if not other.fits]
+
+
+def test_auto_keeps_its_headroom_where_a_fuller_layout_is_faster():
+    settings = "model=llama3_8b hardware=a100_40gb hardware.link_gb_s=null cluster.devices=4"
+    best = rank(asked(settings), None).candidates[0]
+    (fuller,) = rank(
+        asked(f"{settings} strategy=fsdp_shard_grad_op parallel.tensor=2 parallel.pipeline=2"), None
+    ).candidates
+    assert best.fullness <= 0.93 < fuller.fullness <= 1
+    assert fuller.seconds < best.seconds < 1.1 * fuller.seconds
 
 
 def test_what_the_user_fixed_is_kept_in_every_candidate():
@@ -171,6 +183,30 @@ def test_a_shared_prompt_is_predicted_to_be_faster(tmp_path):
         for switch in ("true", "false")
     )
     assert shared > 2 * unshared
+
+
+def test_with_dropout_the_plan_and_the_step_down_share_no_prefixes(tmp_path):
+    tokens, lora = data(tmp_path, [100] * 64, prompt=900), f"{NODE} method=lora method.dropout=0.05 cluster.devices=1"
+    dropped, unshared = asked(lora), asked(f"{lora} compute.share_prefixes=false")
+    first, expected = resolve(dropped, tokens), resolve(unshared, tokens)
+    assert (first.config.compute, first.prediction) == (expected.config.compute, expected.prediction)
+    leaner = step_down(dropped, first.config, tokens)
+    assert leaner.config.compute == step_down(unshared, expected.config, tokens).config.compute
+    assert chosen(f"{NODE} method.dropout=0.05 strategy=zero3").compute.share_prefixes  # it has no adapters
+
+
+@pytest.mark.parametrize("own", [{"attention_dropout": 0.1}, {"rope_scaling": {"type": "dynamic"}}])
+def test_a_models_own_config_may_rule_out_sharing(tmp_path, own):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPE | {"model_type": "llama"} | own))
+    assert not chosen(f"model={tmp_path} hardware=cpu").compute.share_prefixes
+
+
+def test_idle_devices_cost_the_planner_nothing(tmp_path, monkeypatch):
+    replicas, pack = [], workload.pack
+    monkeypatch.setattr(workload, "pack", lambda *arguments: replicas.append(arguments[1]) or pack(*arguments))
+    best = rank(asked(f"{NODE} cluster.nodes=2048 strategy=zero3"), data(tmp_path, [50] * 64)).candidates[0]
+    assert set(replicas) == {64}
+    assert best.busy_share == pytest.approx(64 / 16384)
 
 
 def test_a_batch_too_small_for_the_devices_is_warned_of(tmp_path):

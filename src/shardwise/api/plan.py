@@ -11,8 +11,10 @@ from shardwise.data.store import TokenData
 from shardwise.launchers.slurm.nodes import on_cluster
 from shardwise.plan import advice, machine
 from shardwise.plan.candidate import Candidate
+from shardwise.plan.exactness import layout_dependence
 from shardwise.plan.memory import Parts
 from shardwise.plan.resolve import rank
+from shardwise.plan.shape import ModelShape
 from shardwise.plan.target import with_target
 
 _MICRO_BATCHES_PER_STAGE = 4
@@ -83,7 +85,7 @@ def plan(recipe: str | None = None, overrides: Sequence[str] = ()) -> Plan:
         checkpoint_bytes=best.layout.checkpoint_bytes,
         steps=workload.steps,
         candidates=options,
-        assumptions=_assumptions(best.config, assumed),
+        assumptions=_assumptions(best.config, workload.shape, assumed),
         warnings=advice.warnings(ranking.candidates),
         limit=advice.limit(best),
         remedies=[] if best.fits else advice.remedies(ranking.config, workload),
@@ -110,12 +112,14 @@ def _filling_batch(config: Config) -> dict[str, int]:
     return {"train.batch_size": batch} if batch != config.train.batch_size else {}
 
 
-def _assumptions(config: Config, assumed: dict[str, int]) -> list[str]:
+def _assumptions(config: Config, shape: ModelShape, assumed: dict[str, int]) -> list[str]:
     found = [
         f"train.batch_size is not set, so {batch:,} is assumed, to fill the devices." for batch in assumed.values()
     ]
     if not config.data.path:
         found.append(f"Without data.path, every example is taken to have {config.data.max_length:,} labelled tokens.")
+    elif inexact := layout_dependence(config, shape):
+        found.append(f"The run uses {' and '.join(inexact)}, so prefixes are not shared.")
     if config.hardware.is_cpu:
         found.append("No GPU is planned for, so speeds are rough. To plan for one, add hardware=h100_80gb or the like.")
     return found

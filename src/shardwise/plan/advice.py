@@ -1,5 +1,6 @@
 """A prediction in words: what was chosen, what limits it, and what to change."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,7 @@ from shardwise.config.rules import conflict
 from shardwise.config.schema.learning import Method
 from shardwise.plan.candidate import Candidate
 from shardwise.plan.degrees import divisors
+from shardwise.plan.exactness import with_exact_sharing
 from shardwise.plan.machine import GIB
 from shardwise.plan.search import any_fits
 from shardwise.plan.workload import Workload
@@ -153,7 +155,8 @@ def _ladders(config: Config, workload: Workload) -> Iterator[list[dict[str, Any]
 
 
 def _fits(config: Config, workload: Workload, changes: dict[str, Any]) -> bool:
-    changed = config.replace(changes)
+    changed = with_exact_sharing(config.replace(changes), workload.shape)  # adapters may bring dropout
+    workload = dataclasses.replace(workload, share=changed.compute.share_prefixes)
     if "data.max_length" in changes:  # the data would be cut anew, so assume the worst of it
         workload = Workload.of(changed, workload.shape, None)
     return not conflict(changed) and any_fits(changed, workload)

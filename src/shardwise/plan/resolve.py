@@ -12,6 +12,7 @@ from shardwise.errors import UserError
 from shardwise.plan import advice
 from shardwise.plan.candidate import Candidate
 from shardwise.plan.degrees import check_degrees
+from shardwise.plan.exactness import with_exact_sharing
 from shardwise.plan.layout import Layout
 from shardwise.plan.search import search
 from shardwise.plan.shape import model_shape
@@ -46,9 +47,10 @@ class Ranking:
 
 
 def rank(config: Config, tokens: TokenData | None) -> Ranking:
-    shape, config = model_shape(config.model), with_target(config)
-    check_degrees(config, shape)
+    shape = model_shape(config.model)
+    config = with_exact_sharing(with_target(config), shape)
     check_rules(config)
+    check_degrees(config, shape)
     workload = Workload.of(config, shape, tokens)
     if not (candidates := _search_once(config, workload)):
         # Every strategy breaks a rule, so the most likely one gives the reason.
@@ -79,7 +81,7 @@ def step_down(asked: Config, failed: Config, tokens: TokenData | None) -> Resolv
     workload = Workload.of(failed, model_shape(failed.model), tokens)
     (fallen,) = search(failed, workload)
     asked = asked.model_copy(update={"hardware": failed.hardware, "cluster": failed.cluster, "run": failed.run})
-    asked = asked.replace({"compute.precision": failed.compute.precision})
+    asked = with_exact_sharing(asked.replace({"compute.precision": failed.compute.precision}), workload.shape)
     for share in _STEPS_DOWN:
         if leaner := search(asked, workload, below=share * fallen.memory.peak):
             return _resolved(leaner[0], workload)

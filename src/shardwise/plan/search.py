@@ -27,12 +27,13 @@ _NEVER_CHOSEN = ("auto", "zero0", "fsdp_no_shard")
 
 
 def search(config: Config, workload: Workload, below: float = math.inf) -> list[Candidate]:
-    """Those that fit come first, by speed; then the others, by memory. None peaks above `below` bytes."""
+    """Those that fit with room come first, by speed; then the others, by memory. None peaks above `below`."""
     plain, further = _layouts(config, workload.shape)
     found = sorted(filter(None, (_best_settings(layout, workload, below) for layout in plain)), key=_order)
-    if not found or not found[0].fits:
+    can_gain = not config.hardware.is_cpu and config.world_size > 1
+    if not found or not found[0].fits or (can_gain and not _has_room(found[0])):
         found += _best_further(further, workload, below, to_beat=math.inf)
-    elif not config.hardware.is_cpu and config.world_size > 1:
+    elif can_gain:
         best, to_beat = found[0], found[0].seconds / _WORTH_MORE_PARTS
         if best.speed.seconds.arithmetic * best.busy_share < to_beat:  # no layout saves arithmetic
             rivals = _best_further(further, workload, below, to_beat)
@@ -40,8 +41,14 @@ def search(config: Config, workload: Workload, below: float = math.inf) -> list[
     return sorted(found, key=_order)
 
 
-def _order(candidate: Candidate) -> tuple[bool, float]:
-    return (False, candidate.seconds) if candidate.fits else (True, candidate.fullness)
+def _has_room(candidate: Candidate) -> bool:
+    return candidate.fullness <= _ROOMY
+
+
+def _order(candidate: Candidate) -> tuple[float, ...]:
+    if not candidate.fits:
+        return 2, candidate.fullness
+    return (0, candidate.seconds) if _has_room(candidate) else (1, round(candidate.fullness, 2), candidate.seconds)
 
 
 def _best_further(layouts: Iterable[Config], workload: Workload, below: float, to_beat: float) -> list[Candidate]:
@@ -58,7 +65,7 @@ def _best_further(layouts: Iterable[Config], workload: Workload, below: float, t
             break
         if candidate := _best_settings(layout, workload, below):
             found.append(candidate)
-            to_beat = min(to_beat, candidate.seconds) if candidate.fits else to_beat
+            to_beat = min(to_beat, candidate.seconds) if _has_room(candidate) else to_beat
     return sorted(found, key=_order)[:_MOST_FURTHER]
 
 
@@ -148,10 +155,10 @@ def _best_size(config: Config, workload: Workload, below: float) -> Candidate | 
             candidate = _candidate(config, workload, budget, checkpointing, load)
             if candidate.memory.peak < below:
                 tried.append(candidate)
-                if candidate.fullness > _ROOMY:
+                if not _has_room(candidate):
                     break
         leanest = leanest or next(iter(tried), None)
-        if not (fitting := [candidate for candidate in tried if candidate.fullness <= _ROOMY]):
+        if not (fitting := [candidate for candidate in tried if _has_room(candidate)]):
             break
         if best is None or fitting[-1].seconds * _WORTH_MORE_MEMORY < best.seconds:
             best = fitting[-1]

@@ -10,6 +10,7 @@ from shardwise.config.schema.learning import Train
 from shardwise.data.packing import pack
 from shardwise.data.steps import Steps
 from shardwise.data.store import TokenData, TokenStore
+from shardwise.plan.exactness import with_exact_sharing
 from shardwise.plan.flops import Work, attended_pairs, group_work
 from shardwise.plan.shape import ModelShape
 
@@ -42,7 +43,8 @@ class Workload:
     def of(cls, config: Config, shape: ModelShape, tokens: TokenData | None) -> "Workload":
         store = tokens.train if tokens else None
         folder = tokens.train.folder if tokens else None
-        return cls(shape, config.train, config.data.max_length, config.compute.share_prefixes, folder, store)
+        share = with_exact_sharing(config, shape).compute.share_prefixes
+        return cls(shape, config.train, config.data.max_length, share, folder, store)
 
     @property
     def steps(self) -> int | None:
@@ -72,7 +74,8 @@ def _packed(workload: Workload, replicas: int, budget: int) -> Load:
     total = busiest = largest = Work()
     counts = []
     for step in range(1, sampled + 1):
-        packed = pack(store.sequences(steps.examples(step)), replicas, budget, workload.share)
+        sequences = store.sequences(steps.examples(step))
+        packed = pack(sequences, min(replicas, len(sequences)), budget, workload.share)  # the others are idle
         counts.append(len(packed[0]))
         for groups in zip(*packed, strict=True):
             works = [group_work(workload.shape, group, workload.share) for group in groups if group]
