@@ -2,6 +2,7 @@ import json
 import math
 import re
 import shlex
+import tracemalloc
 from html.parser import HTMLParser
 
 import numpy as np
@@ -10,8 +11,9 @@ import pytest
 from shardwise.api.report import report
 from shardwise.config import compose
 from shardwise.errors import UserError
-from shardwise.rundir.report import write_report
-from shardwise.rundir.report.charts import thinned
+from shardwise.rundir.report import history, write_report
+from shardwise.rundir.report.charts import Curve, thinned
+from shardwise.rundir.report.history import History
 from shardwise.rundir.report.run import restarts, time_spent
 from shardwise.rundir.sweep import SweepIndex, TrialEntry
 from tests.observe.runs import launch, step_line, written_run
@@ -64,6 +66,49 @@ def test_thinning_keeps_a_spike():
     steps, means, _, greatest = thinned(np.arange(100_000.0), values)
     assert len(steps) == 400 and greatest.max() == 9
     assert means.mean() == pytest.approx(values.mean())
+
+
+def test_a_history_is_bounded_and_keeps_spikes_and_sums(tmp_path, monkeypatch):
+    monkeypatch.setattr(history, "_LINES_AT_ONCE", 100)
+    monkeypatch.setattr(history, "_MOST_BUCKETS", 1000)
+    losses = {4321: 9.0, 7: 0.25, 50: None}
+    lines = [step_line(step, loss=losses.get(step, 1.0), slowest_rank=step % 2) for step in range(1, 5001)]
+    path = written_run(tmp_path / "run", lines).metrics_file
+    tracemalloc.start()
+    read = History(path, ["loss", "seconds"], shared=range(1, 12))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < path.stat().st_size
+    curve = Curve.of(read.series["loss"])
+    least, greatest = curve.spread
+    assert (len(curve.steps), least.min(), greatest.max()) == (400, 0.25, 9)
+    assert curve.steps[greatest.argmax()] == pytest.approx(4321, abs=16)
+    assert read.series["seconds"].total == 5000
+    assert read.times_slowest == {1: 6, 0: 5} and read.waited_for == pytest.approx({1: 1.2, 0: 1})
+
+
+def test_numbers_that_are_not_finite_and_skipped_steps_are_reported(tmp_path):
+    lines = [step_line(1, loss=math.nan, grad_norm=None), {"step": 2, "skipped": True}, {"step": 2, "eval_loss": None}]
+    page = Page(report(written_run(tmp_path / "run", lines, total_steps=5).path))
+    assert page.texts.count("not finite") == 2 and "2 of 5" in page.texts
+
+
+def test_only_an_earlier_report_is_overwritten(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("shardwise.rundir.report.run.chart", lambda *_, **__: "")  # drawing takes most of the time
+    folder = written_run(tmp_path / "run", [step_line(1)])
+    own = [tmp_path / "data.jsonl", tmp_path / "report.html", folder.path / "report.html"]
+    for path, output in zip(own, [own[0], tmp_path, None], strict=True):
+        path.write_text("<!doctype html><title>My notes · Shardwise</title>")
+        with pytest.raises(UserError, match="is not a Shardwise report"):
+            report(folder.path, output)
+    write_report(folder)
+    assert "is not a Shardwise report" in caplog.text
+    assert {path.read_text() for path in own} == {"<!doctype html><title>My notes · Shardwise</title>"}
+
+    (tmp_path / "link").symlink_to(report(folder.path, tmp_path / "page"))
+    folder.metrics_file.write_text(json.dumps(step_line(1, loss=0.125)))
+    report(folder.path, tmp_path / "link")
+    assert (tmp_path / "link").is_symlink() and "0.1250" in (tmp_path / "page").read_text()
 
 
 def test_time_is_split_and_the_last_save_counts():

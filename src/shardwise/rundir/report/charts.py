@@ -4,7 +4,7 @@ import io
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import matplotlib
 import numpy as np
@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 from numpy.typing import NDArray
 
-from shardwise.rundir.metrics import Line
+from shardwise.rundir.report.history import Series
 
 COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#a16207", "#dc2626")
 GREY = "#9ca3af"
@@ -44,13 +44,16 @@ class Curve:
     label: str = ""
     colour: str = COLOURS[0]
     style: str = "-"
-    spread: bool = True  # shade from the least to the greatest of the steps that one point stands for
+    spread: tuple[NDArray[np.float64], NDArray[np.float64]] | None = None  # the least and greatest behind each point
 
-
-def column(lines: Sequence[Line], field: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """The steps that have the field, and its values."""
-    having = [line for line in lines if field in line]
-    return np.array([line["step"] for line in having], float), np.array([line[field] for line in having], float)
+    @classmethod
+    def of(cls, series: Series, label: str = "", colour: str = COLOURS[0], style: str = "-") -> Self:
+        steps, means, least, greatest = series.points()
+        if len(steps) <= _MOST_POINTS:
+            return cls(steps, means, label, colour, style)
+        spread = thinned(steps, least)[2], thinned(steps, greatest)[3]
+        steps, means, *_ = thinned(steps, means)
+        return cls(steps, means, label, colour, style, spread)
 
 
 def thinned(steps: NDArray[np.float64], values: NDArray[np.float64]) -> tuple[NDArray[np.float64], ...]:
@@ -104,11 +107,11 @@ def chart(
 
 
 def _draw(axes: Axes, curve: Curve) -> None:
-    steps, means, least, greatest = thinned(curve.steps, curve.values)
+    steps = curve.steps
     style = "o" if len(steps) == 1 else "-" if curve.style == "o-" and len(steps) > 60 else curve.style
-    axes.plot(steps, means, style, color=curve.colour, linewidth=1.4, markersize=4)
-    if curve.spread and len(steps) < len(curve.steps):
-        axes.fill_between(steps, least, greatest, color=curve.colour, alpha=0.18, linewidth=0)
+    axes.plot(steps, curve.values, style, color=curve.colour, linewidth=1.4, markersize=4)
+    if curve.spread:
+        axes.fill_between(steps, *curve.spread, color=curve.colour, alpha=0.18, linewidth=0)
 
 
 def _short(value: float) -> str:

@@ -3,44 +3,50 @@
 import json
 import shlex
 import statistics
-from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from markupsafe import Markup
 
 from shardwise.rundir.folder import RunFolder
-from shardwise.rundir.metrics import Line, eval_lines, step_lines
+from shardwise.rundir.metrics import Line, last_evaluation, last_lines, last_steps
 from shardwise.rundir.profile import read_profiles
-from shardwise.rundir.report.charts import COLOURS, GREY, Curve, chart, column
+from shardwise.rundir.report.charts import COLOURS, GREY, Curve, chart
+from shardwise.rundir.report.history import History
 from shardwise.rundir.report.page import duration, render
 from shardwise.rundir.state import Launch, RunState
 
 _AXES = ("parallel.tensor", "parallel.context", "parallel.pipeline")
 _SLOWEST_SHOWN = 4
+_CHARTED = ("loss", "eval_loss", "grad_norm", "lr", "peak_memory_gib", "tokens_per_s", "mfu")
+_TIMES = ("seconds", "data_seconds", "wait_seconds", "save_seconds", "eval_seconds")
 
 
-def run_page(folder: RunFolder, state: RunState, lines: Sequence[Line]) -> str:
-    config, steps, evaluations = folder.config(), step_lines(lines), eval_lines(lines)
-    marks = restarts(state.launches)
-    loss = [Curve(*column(steps, "loss"), "training")]
-    loss += [Curve(*column(evaluations, "eval_loss"), "evaluation", COLOURS[1], "o-")] if evaluations else []
-    parts = time_spent(steps, state.launches)
-    shared = _latest_with_many_ranks(state.launches, steps[-1]["step"])
+def run_page(folder: RunFolder, state: RunState) -> str:
+    """The run has at least one step."""
+    config, path = folder.config(), folder.metrics_file
+    last_step = last_lines(path, 1)[0]["step"]
+    marks, shared = restarts(state.launches), _latest_with_many_ranks(state.launches, last_step)
+    history = History(path, _CHARTED + _TIMES, shared)
+    series = history.series
+    loss = [Curve.of(series["loss"], "training")]
+    loss += [Curve.of(series["eval_loss"], "evaluation", COLOURS[1], "o-")] if series["eval_loss"] else []
+    parts = time_spent([{field: series[field].total for field in _TIMES}], state.launches)
     verb = "train" if config.cluster.name == "local" else "submit"
     return render(
         "run",
         name=folder.path.name,
         state=state,
         config=config,
-        tiles=_tiles(state, steps, evaluations, sum(parts.values())),
+        tiles=_tiles(state, path, last_step, sum(parts.values())),
         loss=chart(loss, marks, wide=True),
-        charts=_small_charts(steps, state.launches, marks, config.hardware.is_cpu),
+        charts=_small_charts(history, last_step, state.launches, marks, config.hardware.is_cpu),
         parts=parts,
         colours=(COLOURS[2], COLOURS[0], COLOURS[1], COLOURS[3], GREY),
-        slowest=slowest_ranks([line for line in steps if line["step"] in shared]),
+        slowest=slowest_ranks(history),
         shared_from=shared.start,
         launches=[(launch, describe_layout(launch)) for launch in state.launches],
         profiles=read_profiles(folder),
@@ -53,23 +59,17 @@ def run_page(folder: RunFolder, state: RunState, lines: Sequence[Line]) -> str:
 def time_spent(steps: Sequence[Line], launches: Sequence[Launch]) -> dict[str, float]:
     """Seconds. What follows a launch's last step is on record with the launch."""
     records = [*steps, *(launch.measured for launch in launches)]
-    total, data, wait, save, evaluation = (
-        sum(record.get(field, 0) for record in records)
-        for field in ("seconds", "data_seconds", "wait_seconds", "save_seconds", "eval_seconds")
-    )
+    total, data, wait, save, evaluation = (sum(record.get(field) or 0 for record in records) for field in _TIMES)
     return {"data": data, "compute": max(0, total - data - wait), "waiting": wait, "saving": save} | (
         {"evaluating": evaluation} if evaluation > 0.001 * total else {}
     )
 
 
-def slowest_ranks(steps: Sequence[Line]) -> list[dict[str, Any]]:
+def slowest_ranks(history: History) -> list[dict[str, Any]]:
     """Those that the others waited for the longest."""
-    timed = [line for line in steps if "slowest_rank" in line]
-    counts, waited = Counter(line["slowest_rank"] for line in timed), dict[int, float]()
-    for line in timed:
-        waited[line["slowest_rank"]] = waited.get(line["slowest_rank"], 0) + line["wait_seconds"]
+    counts, waited = history.times_slowest, history.waited_for
     worst = sorted(waited, key=lambda rank: -waited[rank])[:_SLOWEST_SHOWN]
-    return [{"rank": rank, "share": counts[rank] / len(timed), "waited": waited[rank]} for rank in worst]
+    return [{"rank": rank, "share": counts[rank] / counts.total(), "waited": waited[rank]} for rank in worst]
 
 
 def restarts(launches: Sequence[Launch]) -> list[tuple[int, str]]:
@@ -105,31 +105,36 @@ def _devices(launch: Launch) -> int:
     return launch.layout.get("cluster.nodes", 1) * launch.layout.get("cluster.devices", 1)
 
 
-def _tiles(state: RunState, steps: Sequence[Line], evaluations: Sequence[Line], seconds: float) -> dict[str, str]:
-    last, recent = steps[-1], steps[-200:]
+def _tiles(state: RunState, path: Path, last_step: int, seconds: float) -> dict[str, str]:
+    recent, evaluation = last_steps(path), last_evaluation(path)
+
+    def shown(lines: Sequence[Line], field: str, form: str, fold: Any = statistics.median) -> str:
+        values = [line[field] for line in lines if line.get(field) is not None]
+        return form.format(fold(values)) if values else "not finite"
+
     return {
-        "step": f"{last['step']:,} of {state.total_steps:,}",
-        "loss": f"{last['loss']:.4f}",
-        **({"evaluation loss": f"{evaluations[-1]['eval_loss']:.4f}"} if evaluations else {}),
-        "tokens/s": f"{statistics.median(line['tokens_per_s'] for line in recent):,.0f}",
-        "MFU": f"{statistics.median(line['mfu'] for line in recent):.1%}",
-        "peak memory": f"{max(line['peak_memory_gib'] for line in recent):.2f} GiB",
+        "step": f"{last_step:,} of {state.total_steps:,}",
+        "loss": shown(recent[-1:], "loss", "{:.4f}"),
+        **({"evaluation loss": shown([evaluation], "eval_loss", "{:.4f}")} if evaluation else {}),
+        "tokens/s": shown(recent, "tokens_per_s", "{:,.0f}"),
+        "MFU": shown(recent, "mfu", "{:.1%}"),
+        "peak memory": shown(recent, "peak_memory_gib", "{:.2f} GiB", max),
         "training time": duration(seconds),
     }
 
 
 def _small_charts(
-    steps: Sequence[Line], launches: Sequence[Launch], marks: Sequence[tuple[int, str]], on_cpu: bool
+    history: History, last_step: int, launches: Sequence[Launch], marks: Sequence[tuple[int, str]], on_cpu: bool
 ) -> dict[str, Markup]:
     def planned(values: list[float | None]) -> list[Curve]:
         """One value a launch, over the steps that it has kept."""
-        spans = zip(_kept_steps(launches, steps[-1]["step"]), values, strict=True)
+        spans = zip(_kept_steps(launches, last_step), values, strict=True)
         points = [(step, value) for kept, value in spans if kept and value for step in (kept[0], kept[-1])]
         table = np.array(points, float)
         return [Curve(table[:, 0], table[:, 1], "plan", COLOURS[1], "--")] if points else []
 
     def measured(field: str, plan: Sequence[Curve] = (), **options: bool) -> Markup:
-        own = Curve(*column(steps, field), "measured" if plan else "")
+        own = Curve.of(history.series[field], "measured" if plan else "")
         return chart([own, *plan], marks, from_zero=True, **options)
 
     # Without a GPU the measure is the whole process, as in the plan's total.

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardwise.rundir.folder import RunFolder
-from shardwise.rundir.metrics import read_metrics
-from shardwise.rundir.report.charts import COLOURS, GREY, Curve, chart, column
+from shardwise.rundir.report.charts import COLOURS, GREY, Curve, chart
+from shardwise.rundir.report.history import History
 from shardwise.rundir.report.page import render
 
 _FIELDS = {"loss": "Training loss", "eval_loss": "Evaluation loss", "grad_norm": "Gradient norm, before clipping"}
@@ -17,11 +17,9 @@ def sweep_page(sweep: Mapping[str, Any]) -> str:
     colours = [*COLOURS, *[GREY] * len(trials)][: len(trials)]
     curves: dict[str, list[Curve]] = {field: [] for field in _FIELDS}
     for trial, colour in reversed(list(zip(trials, colours, strict=True))):  # the best is drawn on top
-        lines = read_metrics(RunFolder(trial["dir"]).metrics_file)
-        for field, drawn in curves.items():
-            steps, values = column(lines, field)
+        for field, series in History(RunFolder(trial["dir"]).metrics_file, _FIELDS).series.items():
             style = "o-" if field == "eval_loss" else "-"
-            drawn += [Curve(steps, values, colour=colour, style=style, spread=False)] if len(steps) else []
+            curves[field] += [Curve.of(series, colour=colour, style=style)] if series else []
     return render(
         "sweep",
         name=sweep["dir"].name,
