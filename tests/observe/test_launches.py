@@ -149,6 +149,7 @@ def test_mlflow_has_one_curve(continued):
     for field in ("loss", "eval_loss"):
         rows = [line.split() for line in (run / field).read_text().splitlines()]
         assert [(int(row[2]), float(row[1])) for row in rows] == curve(continued, field)
+    assert "status: 5" in (run.parent / "meta.yaml").read_text().splitlines()  # KILLED, since the run was stopped
 
 
 def test_wandb_has_one_curve(continued):
@@ -161,6 +162,7 @@ def test_wandb_has_one_curve(continued):
     rows = [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in items} for items in history]
     for field in ("loss", "eval_loss"):
         assert [(row["_step"], row[field]) for row in rows if field in row] == curve(continued, field)
+    assert [record.exit.exit_code for record in records if record.HasField("exit")] == [255, 255]
     assert not any(record.HasField("stats") or record.HasField("output_raw") for record in records)
 
 

@@ -1,36 +1,40 @@
-"""Copies `metrics.jsonl` to the trackers: `python -m shardwise.worker.follower RUN`, until its input closes.
+"""Copies `metrics.jsonl` to the trackers: `python -m shardwise.worker.follower RUN PROJECT TRACKER...`.
+
+It ends when its input closes, with a last word that says how the launch ended.
 
 It is a process of its own, so a tracker that crashes or waits on a dead server cannot touch training, and Accelerate's
 global state, which its trackers need, is not the engines'.
 """
 
-import json
 import logging
+import math
 import os
 import signal
 import sys
 import threading
 import time
-import uuid
 from collections.abc import Iterator
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, Field
-
 from shardwise.config import Config
-from shardwise.files import write_atomically
 from shardwise.rundir.folder import RunFolder
 from shardwise.rundir.log import LogFormatter
-from shardwise.rundir.metrics import Line
+from shardwise.rundir.metrics import Line, parse_lines
+from shardwise.worker.bookmark import Bookmark, bookmark_file, place_of, server_of
 
 log = logging.getLogger("shardwise.follower")
 
-GOODBYE = b"done"
+CATCH_UP = "catch up"  # a last word, for a run that finished earlier
 DRAIN_SECONDS = 90
-_DRAIN_SECONDS_AFTER_A_CRASH = 3
+_DRAIN_SECONDS_AFTER_A_CRASH = 12
+_SENDING_SHARE = 2 / 3  # of those; the rest is for telling the outcome
 _POLL_SECONDS = 1
 _LINES_PER_BOOKMARK = 100
+
+_MLFLOW_STATUSES = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
+_WANDB_EXIT_CODES = {"finished": 0, "stopped": 255, "failed": 1}  # 255 is its own code for an interrupted run
 
 _NO_TELEMETRY = {"WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
 # Without these, W&B also uploads the console, the code and a description of the machine, and probes for a cloud.
@@ -41,34 +45,85 @@ _WANDB_METRICS_ONLY = {
 }
 
 
-class Bookmark(BaseModel):
-    """Lets the next launch continue the same curve, without the steps that it does again."""
+class Ending(threading.Event):
+    """Set when the launch has ended, with how, and with the time that the trackers have left."""
 
-    id: str = Field(default_factory=lambda: uuid.uuid4().hex[:12])
-    sent: tuple[int, bool] | None = None  # the last line's step, and whether it was an evaluation
+    outcome = "running"
+    seconds = _since = math.inf
+    is_catching_up = False
+
+    def begin(self, last_word: str) -> None:
+        self.is_catching_up = last_word == CATCH_UP
+        self.outcome = (
+            "finished" if self.is_catching_up else last_word or "failed"
+        )  # a rank that is killed says nothing
+        self._since = time.monotonic()
+        self.seconds = _DRAIN_SECONDS_AFTER_A_CRASH if self.outcome == "failed" else DRAIN_SECONDS
+        self.set()
+
+    def note_progress(self) -> None:
+        if self.is_catching_up:  # no device waits
+            self._since = time.monotonic()
+
+    def has_time(self, share: float = 1) -> bool:
+        return time.monotonic() < self._since + share * self.seconds
 
 
-def follow(name: str, folder: RunFolder, config: Config, ended: threading.Event) -> None:
-    home = folder.path / "trackers"
-    home.mkdir(exist_ok=True)
-    path = home / f"{name}.json"
-    is_new = not path.is_file()
-    bookmark = Bookmark() if is_new else Bookmark.model_validate_json(path.read_bytes())
-    tracker = _tracker(name, home, config, None if is_new and name == "mlflow" else bookmark.id)
+def follow(name: str, folder: RunFolder, config: Config, ending: Ending) -> None:
+    path = bookmark_file(folder, name)
+    path.parent.mkdir(exist_ok=True)
+    earlier = Bookmark.read(path)
+    if name == "mlflow":
+        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
+        os.environ.setdefault("MLFLOW_TRACKING_URI", (path.parent / "mlruns").as_uri())
+        earlier = earlier if earlier and _is_in_mlflow(earlier.id) else None
+    bookmark = earlier or Bookmark()
+    tracker = _tracker(name, path.parent, config, None if name == "mlflow" and not earlier else bookmark.id)
     tracker.start()
     if name == "mlflow":  # it chooses the id itself
         bookmark.id = tracker.tracker.info.run_id
-    write_atomically(path, bookmark.model_dump_json())
-    if is_new and name != "tensorboard":  # which would show the settings as a second run
+    bookmark.outcome, bookmark.server = "running", server_of(name, os.environ)
+    bookmark.write(path)
+    if not earlier and name != "tensorboard":  # which would show the settings as a second run
         tracker.store_init_configuration(config.model_dump(mode="json") if name == "wandb" else config.learned())
-    for lines in _new_lines(folder.metrics_file, ended):
-        for line in lines:
-            place = (line["step"], "loss" not in line)
-            if bookmark.sent is None or place > bookmark.sent:
-                tracker.log({key: value for key, value in line.items() if key != "step"}, step=line["step"])
-                bookmark.sent = place
-        write_atomically(path, bookmark.model_dump_json())
-    tracker.finish()
+    is_whole = _send(tracker, _new_lines(folder.metrics_file, ending), bookmark, path, ending)
+    _finish(name, tracker, ending.outcome)
+    bookmark.outcome = ending.outcome
+    bookmark.write(path)
+    if not is_whole:
+        _warn_of_missing_steps(name)
+
+
+def _send(tracker: Any, batches: Iterator[list[Line]], bookmark: Bookmark, path: Path, ending: Ending) -> bool:
+    """Returns whether there was time for all."""
+    for lines in batches:
+        before = bookmark.sent
+        for line in filter(bookmark.lacks, lines):
+            if not ending.has_time(_SENDING_SHARE):
+                return False
+            values = {key: _as_number(value) for key, value in line.items() if key != "step"}
+            tracker.log(values, step=line["step"])
+            bookmark.sent = place_of(line)
+            ending.note_progress()
+        if bookmark.sent != before:
+            bookmark.write(path)
+    return True
+
+
+def _as_number(value: Any) -> Any:
+    return math.nan if value is None else int(value) if isinstance(value, bool) else value
+
+
+def _is_in_mlflow(run_id: str) -> bool:
+    """It is not, after MLFLOW_TRACKING_URI has changed or somebody has deleted it."""
+    import mlflow
+
+    try:
+        return mlflow.get_run(run_id).info.lifecycle_stage == "active"
+    except mlflow.MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":  # a server that is down has not lost the run
+            raise
+        return False
 
 
 def _tracker(name: str, home: Path, config: Config, run_id: str | None) -> Any:
@@ -80,9 +135,19 @@ def _tracker(name: str, home: Path, config: Config, run_id: str | None) -> Any:
     if name == "wandb":
         settings = _WANDB_METRICS_ONLY
         return tracking.WandBTracker(project, id=run_id, resume="allow", name=title, dir=home, settings=settings)
-    os.environ.setdefault("MLFLOW_TRACKING_URI", (home / "mlruns").as_uri())
-    os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
     return tracking.MLflowTracker(project, run_id=run_id, run_name=title)
+
+
+def _finish(name: str, tracker: Any, outcome: str) -> None:
+    """Accelerate's `finish` always reports a success."""
+    if name == "mlflow":
+        import mlflow
+
+        mlflow.end_run(_MLFLOW_STATUSES[outcome])
+    elif name == "wandb":
+        tracker.tracker.finish(exit_code=_WANDB_EXIT_CODES[outcome])
+    else:
+        tracker.finish()
 
 
 def _new_lines(path: Path, ended: threading.Event) -> Iterator[list[Line]]:
@@ -91,21 +156,25 @@ def _new_lines(path: Path, ended: threading.Event) -> Iterator[list[Line]]:
         is_last = ended.wait(_POLL_SECONDS)
         with path.open("rb") as file:
             file.seek(position)
-            whole, newline, _ = file.read().rpartition(b"\n")
-        position += len(whole + newline)
-        texts = whole.splitlines()
-        for start in range(0, len(texts), _LINES_PER_BOOKMARK):
-            yield [json.loads(text) for text in texts[start : start + _LINES_PER_BOOKMARK]]
+            whole = takewhile(lambda text: text.endswith(b"\n"), file)
+            while texts := list(islice(whole, _LINES_PER_BOOKMARK)):
+                position += sum(map(len, texts))
+                yield list(parse_lines(texts))
 
 
-def _follow_or_warn(name: str, *arguments: Any) -> None:
+def _warn_of_missing_steps(name: str) -> None:
+    log.warning("The %s tracker has not taken the last steps. The same command sends them.", name)
+
+
+def _follow_or_warn(name: str, folder: RunFolder, config: Config, ending: Ending) -> None:
     try:
-        follow(name, *arguments)
+        follow(name, folder, config, ending)
     except Exception as error:
-        log.warning("The %s tracker failed, and training goes on without it: %.300s", name, error)
+        goes_on = "" if ending.is_catching_up else ", and training goes on without it"
+        log.warning("The %s tracker failed%s: %.300s", name, goes_on, error)
 
 
-def main(folder: RunFolder) -> None:
+def main(folder: RunFolder, project: str, trackers: list[str]) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):  # these ask the workers to save, and their last steps count too
         signal.signal(number, signal.SIG_IGN)
     handler = logging.StreamHandler(sys.stdout)
@@ -113,26 +182,25 @@ def main(folder: RunFolder) -> None:
     log.addHandler(handler)
     log.propagate = False
     os.environ.update(_NO_TELEMETRY)
-    config, ended = folder.config(), threading.Event()
+    config, ending = folder.config().replace({"monitor.project": project, "monitor.trackers": trackers}), Ending()
 
     from accelerate import PartialState
 
     PartialState(cpu=True)
     threads = {
-        name: threading.Thread(target=_follow_or_warn, args=(name, folder, config, ended), daemon=True)
+        name: threading.Thread(target=_follow_or_warn, args=(name, folder, config, ending), daemon=True)
         for name in config.monitor.trackers
     }
     for thread in threads.values():
         thread.start()
-    said_goodbye = sys.stdin.buffer.read() == GOODBYE
-    ended.set()
-    deadline = time.monotonic() + (DRAIN_SECONDS if said_goodbye else _DRAIN_SECONDS_AFTER_A_CRASH)
+    ending.begin(sys.stdin.read())
     for name, thread in threads.items():
-        thread.join(max(0, deadline - time.monotonic()))
+        while thread.is_alive() and ending.has_time():
+            thread.join(_POLL_SECONDS)
         if thread.is_alive():
-            log.warning("The %s tracker has not taken the last steps. A later launch would send them.", name)
+            _warn_of_missing_steps(name)
     os._exit(0)  # a tracker's exit handler may wait for its server
 
 
 if __name__ == "__main__":
-    main(RunFolder(Path(sys.argv[1])))
+    main(RunFolder(Path(sys.argv[1])), sys.argv[2], sys.argv[3:])
