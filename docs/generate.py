@@ -30,9 +30,27 @@ optim:
   `conf/`. `strategy=zero3` sets `strategy.name` and whatever else its file holds.
 - Values are taken as typed, with no Hydra quoting and no `${...}` interpolation. `time: 12:00:00` and `account: 0123`
   stay text. `null` unsets a key; a list is `[a,b]`; a mapping's entry is `cluster.env.NAME=value`.
+- A list is cut at its commas, so quote an item that holds one: `[Why?,'Yes, sir']`. Brackets that do not pair up are
+  refused. Text whose first bracket closes early, such as `[INST] Hi [/INST]`, is one item, and so is a shell test
+  such as `[ -f x ]` in `cluster.setup`.
+- A file may not give one key two values, however it spells them: `optim: {lr: ...}` and `optim.lr`, or `strategy` and
+  `strategy.name`. On the command line the later one wins.
 - A section marked *learned* defines the run. Changing it under an existing `run.dir` is refused, except to train
   longer. Everything else may change when a run continues.
 - `sweep.*` is described in [sweeps.md](sweeps.md).
+
+Past these limits, a setting is refused at once:
+
+| What | At most |
+|---|---|
+| a YAML file | 1 MiB |
+| YAML, in a file or a value | 20 levels deep, and 100,000 characters repeated by aliases |
+| YAML's tags | those of JSON's types, such as `!!str` and `!!float` |
+| a path | 3,800 bytes, and 255 for each name in it. Like all text, it must be UTF-8 with no NUL |
+| devices | 16,384 in a node, and 1,048,576 in all |
+| counts of steps, examples and tokens | 10¹⁵ |
+| `train.epochs`, `method.rank` | 10⁹, and 1,048,576 |
+| a hardware sheet's figures | from 10⁻⁹ to 10¹² |
 
 | Environment variable | Meaning |
 |---|---|

@@ -53,5 +53,6 @@ def main() -> None:
     except OSError as error:
         if error.filename is None:
             raise
-        err.print(f"Error: Cannot use {error.filename}: {error.strerror}. Mend that, or use another path.", style="red")
+        name = error.filename2 or error.filename  # of a rename, the target
+        err.print(f"Error: Cannot use {name}: {error.strerror}. Mend that, or use another path.", style="red")
         sys.exit(1 if error.errno in _FAULTS else 2)
