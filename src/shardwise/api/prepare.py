@@ -26,6 +26,7 @@ from shardwise.rundir.folder import RunFolder
 from shardwise.rundir.identity import check_same_inputs, check_same_settings, check_skipped_steps
 from shardwise.rundir.lock import RunLock
 from shardwise.rundir.state import RunState
+from shardwise.worker.trackers import send_missing_steps
 
 log = logging.getLogger(__name__)
 
@@ -149,8 +150,9 @@ def written(run: PreparedRun) -> Iterator[RunLock]:
 
 
 def record_finished(run: PreparedRun) -> None:
-    """Nothing is left to train, but exporting must find a base model that has moved."""
+    """Nothing is left to train, but a tracker may lack steps, and exporting must find a base model that has moved."""
     folder, state = run.folder, run.folder.state()
+    send_missing_steps(folder, run.asked)
     if (state.state, state.learned, state.inputs.get("weights")) == ("finished", run.asked.learned(), str(run.weights)):
         return
     with suppress(OSError), RunLock(folder.path).held():  # somebody else's run is finished all the same

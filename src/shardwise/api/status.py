@@ -13,7 +13,7 @@ from shardwise.launchers.slurm.queue import first_error, job_log, job_of
 from shardwise.rundir.checkpoints import list_checkpoints
 from shardwise.rundir.folder import RunFolder
 from shardwise.rundir.lock import Holder, RunLock
-from shardwise.rundir.metrics import eval_lines, read_metrics, seconds_left, step_lines
+from shardwise.rundir.metrics import last_evaluation, last_lines, last_steps, seconds_left
 from shardwise.rundir.state import RunState
 from shardwise.rundir.submission import read_submission
 
@@ -93,12 +93,10 @@ def _correct(result: RunStatus, folder: RunFolder, holder: Holder | None) -> Non
 
 
 def _add_metrics(result: RunStatus, folder: RunFolder) -> None:
-    lines = read_metrics(folder.metrics_file, recent=True)
-    if steps := step_lines(lines):
-        last = steps[-1]
-        result.loss, result.tokens_per_s = last["loss"], last["tokens_per_s"]
+    if steps := last_steps(folder.metrics_file):
+        result.loss, result.tokens_per_s = steps[-1]["loss"], steps[-1]["tokens_per_s"]
         result.seconds_left = seconds_left(steps, result.total_steps)
         if result.state in ("running", "failed"):
-            result.step = last["step"]
-    if evaluations := eval_lines(lines) or eval_lines(read_metrics(folder.metrics_file, only=b"eval_loss")):
-        result.eval_loss = evaluations[-1]["eval_loss"]
+            result.step = last_lines(folder.metrics_file, 1)[0]["step"]  # which may have been skipped
+    if evaluation := last_evaluation(folder.metrics_file):
+        result.eval_loss = evaluation["eval_loss"]

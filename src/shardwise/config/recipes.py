@@ -19,7 +19,9 @@ PATH_KEYS = (
     "model.name",
     "model.chat_template",
     "data.path",
+    "data.path.path",  # of a source that is written as a mapping
     "data.eval_path",
+    "data.eval_path.path",
     "cluster",
     "hardware",
 )

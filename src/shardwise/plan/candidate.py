@@ -14,6 +14,8 @@ from shardwise.plan.workload import Load
 
 AXES = ("tensor", "context", "pipeline")
 
+_ROOMY = 0.93  # speed is bought with memory only up to this share of the device
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -46,6 +48,10 @@ class Candidate:
     @property
     def fits(self) -> bool:
         return self.fullness <= 1
+
+    @property
+    def has_room(self) -> bool:
+        return self.fullness <= _ROOMY
 
     @property
     def tokens_per_s_per_device(self) -> float:

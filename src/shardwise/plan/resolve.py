@@ -37,6 +37,7 @@ class Resolved:
     config: Config
     summary: str
     prediction: dict[str, Any]
+    has_room: bool
 
 
 @dataclass(frozen=True)
@@ -109,4 +110,9 @@ def _clearly_too_large(candidate: Candidate) -> bool:
 
 
 def _resolved(candidate: Candidate, workload: Workload) -> Resolved:
-    return Resolved(candidate.config, advice.summary(candidate, workload.steps), candidate.prediction(workload.steps))
+    return Resolved(
+        candidate.config,
+        advice.summary(candidate, workload.steps),
+        candidate.prediction(workload.steps),
+        candidate.has_room,
+    )

@@ -17,7 +17,7 @@ from shardwise.plan.workload import Load, Workload
 
 _WORTH_MORE_MEMORY = 1.02  # a larger micro-batch has to be this much faster
 _WORTH_MORE_PARTS = 1.05  # and so has a layout that is not plain
-_ROOMY = 0.93  # speed is bought with memory only up to this share of the device
+
 _LEAST_TOKENS, _MOST_TOKENS = 512, 65536
 _MOST_FURTHER = 6
 _DEGREES = (1, 2, 4, 8, 16)
@@ -31,7 +31,7 @@ def search(config: Config, workload: Workload, below: float = math.inf) -> list[
     plain, further = _layouts(config, workload.shape)
     found = sorted(filter(None, (_best_settings(layout, workload, below) for layout in plain)), key=_order)
     can_gain = not config.hardware.is_cpu and config.world_size > 1
-    if not found or not found[0].fits or (can_gain and not _has_room(found[0])):
+    if not found or not found[0].fits or (can_gain and not found[0].has_room):
         found += _best_further(further, workload, below, to_beat=math.inf)
     elif can_gain:
         best, to_beat = found[0], found[0].seconds / _WORTH_MORE_PARTS
@@ -41,14 +41,10 @@ def search(config: Config, workload: Workload, below: float = math.inf) -> list[
     return sorted(found, key=_order)
 
 
-def _has_room(candidate: Candidate) -> bool:
-    return candidate.fullness <= _ROOMY
-
-
 def _order(candidate: Candidate) -> tuple[float, ...]:
     if not candidate.fits:
         return 2, candidate.fullness
-    return (0, candidate.seconds) if _has_room(candidate) else (1, round(candidate.fullness, 2), candidate.seconds)
+    return (0, candidate.seconds) if candidate.has_room else (1, round(candidate.fullness, 2), candidate.seconds)
 
 
 def _best_further(layouts: Iterable[Config], workload: Workload, below: float, to_beat: float) -> list[Candidate]:
@@ -65,7 +61,7 @@ def _best_further(layouts: Iterable[Config], workload: Workload, below: float, t
             break
         if candidate := _best_settings(layout, workload, below):
             found.append(candidate)
-            to_beat = min(to_beat, candidate.seconds) if _has_room(candidate) else to_beat
+            to_beat = min(to_beat, candidate.seconds) if candidate.has_room else to_beat
     return sorted(found, key=_order)[:_MOST_FURTHER]
 
 
@@ -155,10 +151,10 @@ def _best_size(config: Config, workload: Workload, below: float) -> Candidate | 
             candidate = _candidate(config, workload, budget, checkpointing, load)
             if candidate.memory.peak < below:
                 tried.append(candidate)
-                if not _has_room(candidate):
+                if not candidate.has_room:
                     break
         leanest = leanest or next(iter(tried), None)
-        if not (fitting := [candidate for candidate in tried if _has_room(candidate)]):
+        if not (fitting := [candidate for candidate in tried if candidate.has_room]):
             break
         if best is None or fitting[-1].seconds * _WORTH_MORE_MEMORY < best.seconds:
             best = fitting[-1]

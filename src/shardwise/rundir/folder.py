@@ -19,7 +19,7 @@ from shardwise.errors import UserError
 from shardwise.files import typed_path, unused_name, write_atomically
 from shardwise.rundir.checkpoints import list_checkpoints
 from shardwise.rundir.lock import RunLock
-from shardwise.rundir.metrics import read_metrics
+from shardwise.rundir.metrics import last_lines
 from shardwise.rundir.paths import follow_move
 from shardwise.rundir.state import FORMAT, RunState, State, now
 
@@ -100,7 +100,7 @@ class RunFolder:
 
     def has_begun(self) -> bool:
         """A run that has not made a step has nothing to lose, so its settings may still change."""
-        traces = (self.model.exists(), list_checkpoints(self.checkpoints), read_metrics(self.metrics_file, recent=True))
+        traces = (self.model.exists(), list_checkpoints(self.checkpoints), last_lines(self.metrics_file, 1))
         return self.exists() and any(traces)
 
     def check_usable(self, inputs: Iterable[Path] = ()) -> None:
@@ -127,7 +127,7 @@ class RunFolder:
     def last_place(self) -> Path:
         """Where the folder was when its paths were written down."""
         with suppress(UserError):
-            return Path(read_settings(self.config_file).get("run.dir") or self.path)
+            return Path(read_settings(self.config_file, limited=False).get("run.dir") or self.path)
         return self.path
 
     def state(self) -> RunState:

@@ -17,8 +17,8 @@ from shardwise.engines.create import create_engine
 from shardwise.errors import UserError
 from shardwise.files import remove_drafts, unused_name
 from shardwise.model.build import read_architecture
-from shardwise.model.exactness import layout_dependence
 from shardwise.model.weights import Weights
+from shardwise.plan.exactness import layout_dependence, with_exact_sharing
 from shardwise.plan.shape import shape_from_config
 from shardwise.rundir.checkpoints import Checkpoint, list_checkpoints
 from shardwise.rundir.identity import check_same_settings, skipped_steps
@@ -94,12 +94,13 @@ def train(job: Job, signal: StopSignal) -> str | None:
 
 def load_trainer(job: Job, base: Path, data: TokenData, checkpoint: Checkpoint | None) -> Trainer:
     config, architecture = job.config, read_architecture(base)
-    if inexact := layout_dependence(architecture, config):
+    shape = shape_from_config(architecture.to_dict(), config.model.name)
+    if inexact := layout_dependence(config, shape):
         log.warning(
             "This run uses %s, so its result depends a little on the layout, and prefixes are not shared.",
             " and ".join(inexact),
         )
-        config = config.replace({"compute.share_prefixes": False})
+    config = with_exact_sharing(config, shape)  # as planned, unless an earlier version wrote the config
     weights = Weights(base, config.train.seed, read_state(checkpoint, "weights") if checkpoint else None)
     engine = create_engine(config, job.ranks, architecture, weights, job.folder.launch / "deepspeed.json")
     if checkpoint:

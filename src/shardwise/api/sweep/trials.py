@@ -79,7 +79,7 @@ def _on_fewest_devices(config: Config, data: PreparedData) -> tuple[Config, Reso
         for devices in (2**power for power in range(most.bit_length()) if 2**power < most):
             smaller = config.replace({"cluster.devices": devices})
             with suppress(UserError):
-                if (resolved := resolve(smaller, data.tokens)).prediction["fits"]:
+                if (resolved := resolve(smaller, data.tokens)).has_room:
                     return smaller, resolved
     return config, resolve(config, data.tokens)
 
