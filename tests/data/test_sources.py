@@ -59,7 +59,7 @@ SAVED = {
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
     "pandas.json": json.dumps({key: {str(i): row[key] for i, row in enumerate(ROWS)} for key in ROWS[0]}),
     "number.jsonl": CLEAN.replace('"3.10"', "3.10"),
-    "packed.jsonl.gz": gzip.compress(CLEAN.encode()),
+    "packed.jsonl.gz": gzip.compress(CLEAN.encode(), mtime=0),
     "plain.csv": table(),
     "CAPITALS.CSV": table(header=(" Question", "ANSWER ")),
     "excel.csv": table().replace("\n", "\r\n").encode("utf-8-sig"),
@@ -72,7 +72,7 @@ SAVED = {
     "joined.csv": table(PAIRS[:2]) + "\ufeff" + table(PAIRS[2:]),
     "tabs.tsv": table(delimiter="\t"),
     "unicode_text.txt": table(delimiter="\t").encode("utf-16"),
-    "packed.csv.gz": gzip.compress(table().encode("utf-16")),
+    "packed.csv.gz": gzip.compress(table().encode("utf-16"), mtime=0),
     "columns.parquet": parquet(ROWS),
 }
 
@@ -119,12 +119,12 @@ def test_a_title_above_columns_of_the_users_own(bench):
         ("a.csv", table(header=("answer", "answer")), "two columns"),
         ("a.csv", table().encode() + "é,b\n".encode("cp1252"), "line 7: not UTF-8"),
         ("a.csv", "question,answer\nПривет,Здравствуйте\n".encode("cp1251"), "line 2: not UTF-8"),
-        ("a.jsonl.gz", gzip.compress(CLEAN.encode())[:-12], "cut short"),
+        ("a.jsonl.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-12], "cut short"),
         ("a.parquet", parquet(ROWS)[:-20], "cannot be read as Parquet"),
         ("a.xlsx", b"PK\x03\x04", "Save it as CSV"),
         ("a.dat", "words", "cannot tell its format"),
     ],
-    ids=lambda value: str(value)[:30],
+    ids=lambda value: value if isinstance(value, str) and 0 < len(value) < 40 and value.isprintable() else "content",
 )
 def test_a_broken_file_is_named(bench, name, content, cause):
     message = bench.refusal(content, name=name)
