@@ -19,6 +19,13 @@ log = logging.getLogger(__name__)
 
 _OWN_NAMES = ("config.yaml", "metrics.jsonl", "checkpoints", "model", "results.csv")
 
+# All that a run or a sweep writes at the top of its folder.
+OWN_NAMES = (
+    *("config.yaml", "run.json", "lock.json", "metrics.jsonl", "samples.json", "results.csv", "sweep.json"),
+    *("report.html", "stop", "launch", "logs", "checkpoints", "skeleton", "tokens", "model", "exports", "profile"),
+    "trackers",
+)
+
 
 @dataclass(frozen=True)
 class RunFolder:
