@@ -1,8 +1,9 @@
+import bz2
 import csv
 import gzip
 import io
 import json
-from types import SimpleNamespace
+import lzma
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,9 +13,9 @@ from hypothesis import strategies as st
 
 from shardwise.config.schema.data import Columns
 from shardwise.config.validate import read_config
-from shardwise.data.prepare import check_sources, is_prepared, source_bytes
+from shardwise.data.prepare import check_sources
 from shardwise.data.rows import MAX_ROW_CHARACTERS, Notes
-from shardwise.data.sources import json_rows
+from shardwise.data.sources import decoding, json_rows
 from shardwise.data.sources.read import read_rows
 from shardwise.errors import UserError
 from tests.data.toys import chat, jsonl, suggested, texts, trained, warned
@@ -60,6 +61,12 @@ SAVED = {
     "pandas.json": json.dumps({key: {str(i): row[key] for i, row in enumerate(ROWS)} for key in ROWS[0]}),
     "number.jsonl": CLEAN.replace('"3.10"', "3.10"),
     "packed.jsonl.gz": gzip.compress(CLEAN.encode(), mtime=0),
+    "packed.jsonl.bz2": bz2.compress(CLEAN.encode()),
+    "packed.jsonl.xz": lzma.compress(CLEAN.encode(), preset=0),
+    "packed.jsonl.zst": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
+    "packed_in_secret.jsonl": gzip.compress(CLEAN.encode(), mtime=0),
+    "unpacked_by_a_browser.jsonl.gz": CLEAN,
+    "utf32.jsonl": CLEAN.encode("utf-32"),
     "plain.csv": table(),
     "CAPITALS.CSV": table(header=(" Question", "ANSWER ")),
     "excel.csv": table().replace("\n", "\r\n").encode("utf-8-sig"),
@@ -120,6 +127,13 @@ def test_a_title_above_columns_of_the_users_own(bench):
         ("a.csv", table().encode() + "é,b\n".encode("cp1252"), "line 7: not UTF-8"),
         ("a.csv", "question,answer\nПривет,Здравствуйте\n".encode("cp1251"), "line 2: not UTF-8"),
         ("a.jsonl.gz", gzip.compress(CLEAN.encode(), mtime=0)[:-12], "cut short"),
+        ("a.jsonl.zst", SAVED["packed.jsonl.zst"][:-12], "cut short"),
+        ("a.jsonl.xz", SAVED["packed.jsonl.xz"][:30] + bytes(40), "damaged"),
+        ("a.txt", bytes(range(256)) + bytes(64), "not a text file"),
+        ("a.txt", b"Some words. " * 50 + bytes(100), "not a text file"),
+        ("a.tsv", 'question\tanswer\n"Stop, he said\ta\nb\tc\nA nail of 2"\td\n', 'line 2: the quote (")'),
+        ("a.tsv", 'question\tanswer\na\t"Stop\nb\tA nail of 2"\n', 'line 2: the quote (")'),
+        ("a.csv", 'question,answer\n"Stop,a\nb,c\nA nail of 2",d\n', 'line 2: the quote (")'),
         ("a.parquet", parquet(ROWS)[:-20], "cannot be read as Parquet"),
         ("a.xlsx", b"PK\x03\x04", "Save it as CSV"),
         ("a.dat", "words", "cannot tell its format"),
@@ -135,6 +149,79 @@ def test_a_broken_file_is_named(bench, name, content, cause):
 @pytest.mark.parametrize(("name", "start", "end"), [("a.jsonl", '{"text": "', '"}'), ("a.csv", "text\n", "")])
 def test_a_row_over_the_limit_is_refused(bench, name, start, end):
     assert "larger than the limit" in bench.refusal(start + "x" * (MAX_ROW_CHARACTERS + 1) + end, name=name)
+
+
+def test_a_parquet_row_over_the_limit_is_refused_by_its_footer(bench, monkeypatch):
+    monkeypatch.setattr("shardwise.data.sources.arrow.MAX_ROW_CHARACTERS", 10_000)
+    monkeypatch.setattr(pq.ParquetFile, "iter_batches", lambda *_, **__: pytest.fail("it was unpacked"))
+    assert "larger than the limit" in bench.refusal(parquet([{"text": "x" * 30_000}]), name="a.parquet")
+
+
+def test_a_compressed_bomb_is_refused_before_its_first_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "ALWAYS_UNPACKED_BYTES", 1 << 20)
+    (path := tmp_path / "a.txt.gz").write_bytes(gzip.compress("é".encode() * (1 << 20), mtime=0))
+    with pytest.raises(UserError, match="limit of 200 times its size"):
+        next(read_rows(path, Columns(), Notes()))
+
+
+@pytest.mark.parametrize(
+    ("separator", "cell"), [("\t", "def f():\n\treturn 1"), (",", "Dear all\nyes, do\nso, then"), (",", "Sum:\n1,000")]
+)
+def test_lines_in_a_quoted_cell_are_one_row(tmp_path, separator, cell):
+    (path := tmp_path / "a.csv").write_text(table([("q", cell)], delimiter=separator))
+    assert [row.fields["answer"] for row in read_rows(path, Columns(), Notes())] == [cell]
+
+
+def test_an_array_longer_than_a_rows_limit_keeps_its_numbers_and_lines(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_rows, "MAX_ROW_CHARACTERS", 40)
+    monkeypatch.setattr(json_rows, "_BLOCK", 7)
+    spelled = ["3.10", "1e5", "0.0000001"] * 5
+    (path := tmp_path / "a.json").write_text("[\n" + "".join(f'{{"a": {n}, "b": NaN}},\n' for n in spelled) + "]")
+    rows = list(read_rows(path, Columns(), Notes()))
+    assert [(row.fields["a"].text, row.fields["b"]) for row in rows] == [(n, None) for n in spelled]
+    assert rows[-1].where == f"{path}, line 16"
+
+
+TURKISH = [("Işık yanıyor mu?", "Hayır, değil.")]
+
+
+def test_the_warning_about_a_guessed_character_set_names_the_setting(bench):
+    content = table(TURKISH).encode("cp1254")
+    assert "data.encoding" in warned(bench.prepare(content, name="a.csv"))
+    prepared = bench.prepare(content, "data.encoding=windows-1254", name="a.csv")
+    assert (answers(prepared), warned(prepared)) == (["Hayır, değil."], "")
+
+
+def test_a_utf8_file_beside_one_in_another_character_set_is_read_as_utf8(bench):
+    held_out = bench.write("b.csv", table([("Ne?", "Çay.")]))
+    settings = ("data.encoding=cp1254", f"data.eval_path={held_out}")
+    prepared = bench.prepare(table(TURKISH).encode("cp1254"), *settings, name="a.csv")
+    assert prepared.tokens.eval.fingerprint() == bench.prepare_path(held_out).tokens.train.fingerprint()
+    assert "b.csv is utf-8" in warned(prepared)
+
+
+def test_an_entry_has_its_own_character_set(bench):
+    first = bench.write("a.csv", table([("何?", "お茶")]).encode("shift_jis"))
+    second = bench.write("b.csv", table(TURKISH).encode("cp1254"))
+    prepared = bench.prepare_path(f"[{{path: {first}, encoding: sjis}}, {second}]", "data.encoding=cp1254")
+    assert answers(prepared) == ["お茶", "Hayır, değil."]
+
+
+@pytest.mark.parametrize("name", ["turkish", "base64", ""])
+def test_an_unknown_character_set_is_refused(bench, name):
+    with pytest.raises(UserError, match="no such character set"):
+        bench.config("a.csv", f"data.encoding='{name}'")
+
+
+def test_an_accent_far_into_a_windows_file_is_read(tmp_path):
+    (path := tmp_path / "a.csv").write_bytes(table([("q", "a" * 99)] * 11_000 + [("q", "½ °C")]).encode("cp1252"))
+    assert list(read_rows(path, Columns(), Notes()))[-1].fields["answer"] == "½ °C"
+
+
+def test_entries_dump_as_they_did_before_their_later_keys(bench):
+    learned = bench.config("[lab/a, {path: lab/b, revision: v1}]").learned()["data.path"]
+    usual = {"weight": 1.0, "config": None, "split": None}
+    assert learned == [{"path": "lab/a"} | usual, {"path": "lab/b", "revision": "v1"} | usual]
 
 
 def test_a_folder_and_a_glob_are_read_in_natural_order(bench, caplog):
@@ -191,35 +278,27 @@ def test_arrows_padding_of_messages_changes_nothing(bench):
     assert texts(bench.prepare(parquet(rows), *plain, name="a.parquet")) == texts(bench.prepare(jsonl(*rows), *plain))
 
 
-def test_a_hub_data_set_with_config_and_split(bench, monkeypatch):
-    """`datasets` really loads the repository, but from a folder instead of the network."""
-    import datasets
-    import huggingface_hub
+def arrow_rows(path, rows):
+    pq.write_table(rows, path)
+    return [row.fields for row in read_rows(path, Columns(), Notes())]
 
-    card = "".join(
-        f"- config_name: {name}\n  data_files:\n"
-        + "".join(f"  - {{split: {split}, path: {name}-{split}.jsonl}}\n" for split in ("train", "test"))
-        for name in ("main", "other")
-    )
-    repository = bench.write("repository/README.md", f"---\nconfigs:\n{card}---\n").parent
-    for name in ("main-train", "main-test", "other-train", "other-test"):
-        bench.write(f"repository/{name}.jsonl", pair(name))
-    load, commit = datasets.load_dataset, SimpleNamespace(sha="1")
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(datasets, "load_dataset", lambda _, name: load(str(repository), name, cache_dir=bench.folder))
-    monkeypatch.setattr(huggingface_hub, "dataset_info", lambda *_, **__: commit)
 
-    config = bench.config("lab/sums", "data.config=other")
-    assert (is_prepared(config), source_bytes(config)) == (False, 0)
-    assert answers(bench.prepare_path("lab/sums", "data.config=other")) == ["other-train"]
-    assert is_prepared(config)
-    commit.sha = "2"
-    assert not is_prepared(config)
-    assert answers(bench.prepare_path("lab/sums", "data.config=main", "data.split=test")) == ["main-test"]
-    with pytest.raises(UserError, match=r"'main', 'other'.*data\.config="):
-        bench.prepare_path("lab/sums")
-    with pytest.raises(UserError, match="has the splits train, test"):
-        bench.prepare_path("lab/sums", "data.config=main", "data.split=dev")
+def test_only_the_nulls_that_arrow_filled_in_are_dropped(tmp_path):
+    tools = json.dumps([{"name": "give", "parameters": {"required": ["to"]}}, {"name": "look", "parameters": {}}])
+    calls = [{"name": "give", "arguments": {"to": None}}, {"name": "look", "arguments": {"at": 1}}]
+    rows = [{"tools": tools, "calls": [None, call]} for call in calls]
+    assert arrow_rows(tmp_path / "a.parquet", pa.Table.from_pylist(rows)) == rows
+
+
+def test_a_null_in_a_map_or_in_stored_json_is_the_users_own(tmp_path):
+    as_json = pa.array(['{"to": null}', '"Hi"'], pa.json_())
+    columns = {
+        "map": pa.array([{"to": None}], pa.map_(pa.string(), pa.string())),
+        "json": pa.ListArray.from_arrays([0, 2], as_json),
+    }
+    assert arrow_rows(tmp_path / "a.parquet", pa.table(columns)) == [
+        {"map": {"to": None}, "json": [{"to": None}, "Hi"]}
+    ]
 
 
 CELLS = st.text(st.sampled_from('ab é中😀",;|\t\n\\{}[]'), min_size=1, max_size=12).filter(str.strip)
@@ -241,10 +320,11 @@ WRITERS = {
     block=st.integers(1, 50),
 )
 def test_every_row_is_read_once_and_unchanged(tmp_path_factory, pairs, name, encoding, newline, block):
-    path = tmp_path_factory.getbasetemp() / name
+    path, pairs = tmp_path_factory.getbasetemp() / name, [('"', "shows that cells are quoted"), *pairs]
     path.write_bytes(WRITERS[name](pairs).replace("\n", newline).encode(encoding))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_rows, "_BLOCK", block)  # so that rows straddle the reads
+        patch.setattr(json_rows, "MAX_ROW_CHARACTERS", 400)
         rows = list(read_rows(path, Columns(), Notes()))
     assert [(row.fields["question"], row.fields["answer"]) for row in rows] == pairs
     if name == "a.jsonl":

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_MESSAGES = 2_000
 MAX_DEPTH = 64
+MAX_PYTHON_VALUES = 200_000  # in a cell in Python's notation, whose parser takes about 1 KiB for each
+MAX_EXPANSION, ALWAYS_UNPACKED_BYTES = 200, 256 << 20  # of a compressed file
 
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it into several rows."
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."

@@ -1,8 +1,9 @@
 """What the model is trained on."""
 
+import codecs
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_serializer
 
 from shardwise.config.schema.types import PathOrHubId, Section, absolute_unless_hub_id, is_on_disk, parse_brackets
 
@@ -15,6 +16,18 @@ class Columns(Section):
     system: str | None = Field(None, description="The column with the system prompt.")
 
 
+def _character_set(name: str) -> str:
+    try:
+        "".encode(name)  # unlike a look-up, this refuses codecs such as base64
+    except (LookupError, ValueError):
+        raise ValueError("no such character set. Use a name such as utf-8, cp1254, shift_jis or gb18030") from None
+    return codecs.lookup(name).name
+
+
+Encoding = Annotated[str, AfterValidator(_character_set)]
+Revision = Annotated[str, Field(min_length=1)]
+
+
 class Source(Section):
     """One entry of a list of sources."""
 
@@ -22,6 +35,14 @@ class Source(Section):
     weight: float = Field(1.0, gt=0, le=1000)
     config: str | None = None
     split: str | None = None
+    revision: Revision | None = None
+    encoding: Encoding | None = None
+
+    @model_serializer(mode="wrap")
+    def _dump(self, dump: Any) -> Any:
+        """A run's default folder and its record hold this dump, so keys that came later appear only when set."""
+        later = ("revision", "encoding")
+        return {key: value for key, value in dump(self).items() if value is not None or key not in later}
 
 
 def _sources(value: Any) -> str | list[Source] | None:
@@ -49,7 +70,9 @@ Sources = Annotated[str | list[Source] | None, BeforeValidator(_sources)]
 class Data(Section):
     path: Sources = Field(None, description="File, folder, glob or Hub id, or a list of them with weights.")
     config: str | None = Field(None, description="The configuration of a Hub data set.")
-    split: str | None = Field(None, description="The split to train on. Default: train.")
+    revision: Revision | None = Field(None, description="A Hub data set's commit, branch or tag. Default: the newest.")
+    split: str | None = Field(None, description="The split to train on, by file name or column. Default: train.")
+    encoding: Encoding | None = Field(None, description="The character set of text files, such as `cp1254`.")
     max_length: int = Field(2048, ge=2, description="The longest example, in tokens.")
     overflow: Literal["drop", "truncate", "error"] | None = Field(None, description="What to do with longer examples.")
     columns: Columns = Columns()

@@ -1,4 +1,7 @@
-"""JSON in any layout, read as a stream: one object a line, an array, or pretty-printed objects one after another."""
+"""JSON in any layout: one object a line, an array, or pretty-printed objects one after another.
+
+The standard library decodes each row. ijson cannot: it respells numbers, refuses pandas' NaN, and knows no lines.
+"""
 
 import json
 import re
@@ -13,8 +16,8 @@ from shardwise.data.shapes.values import holds_text
 from shardwise.data.sources.decoding import TextFile
 from shardwise.errors import UserError
 
-_BLOCK = 1 << 20
-_GAP = re.compile(r"[\s,\ufeff\x1a\x1e]*")
+_BLOCK = 1 << 22
+_GAP = re.compile(r"[\s,\ufeff\x1a\x1e]+")
 _CONVERSATION = re.compile(r'\[\s*\{\s*"(role|from)"', re.IGNORECASE)
 _WRAPPERS = ("data", "rows", "examples", "records", "items", "train")
 
@@ -38,24 +41,54 @@ DECODER = json.JSONDecoder(
 
 
 def read_json(path: Path, file: TextFile) -> Iterator[Row]:
-    reader, in_array = _Reader(file), False
+    """`text` reaches a whole row's limit past `start`, so one call of the decoder reads the row or refuses it."""
+    text, start, line, in_array, ended = "", 0, 1, False, False
+    read_before = read = 0.0
     try:
-        while character := reader.peek():
-            if character == "]" if in_array else character == "[" and not reader.at(_CONVERSATION):
-                in_array = not in_array
-                reader.advance(1)
+        while start < len(text) or not ended:
+            if not ended and len(text) - start <= MAX_ROW_CHARACTERS:
+                more = file.stream.read(_BLOCK)
+                read_before += (read - read_before) * start / max(1, len(text))
+                text, start, ended, read = text[start:] + more, 0, not more, file.progress()
                 continue
-            where = f"{path}, line {reader.line}"
-            value, size = reader.value()
-            if (records := _unwrap(value)) is None:
-                yield Row(where, _fields(value), size, reader.progress)
-                continue
-            for number, record in enumerate(records, 1):
-                yield Row(f"{where}, row {number}", _fields(record), size // len(records), reader.progress)
+            if gap := _GAP.match(text, start):
+                end = gap.end()
+            elif text[start] == "]" if in_array else text[start] == "[" and not _CONVERSATION.match(text, start):
+                in_array, end = not in_array, start + 1
+            else:
+                value, end = _decode(text, start, line)
+                where, progress = f"{path}, line {line}", read_before + (read - read_before) * end / len(text)
+                if (records := _unwrap(value)) is None:
+                    yield Row(where, _fields(value), end - start, progress)
+                for number, record in enumerate(records or (), 1):
+                    yield Row(f"{where}, row {number}", _fields(record), (end - start) // len(records or ()), progress)
+            line, start = line + text.count("\n", start, end), end
         if in_array:
             raise RowError("the array is never closed, so the file seems cut short. Copy or export it again.")
     except RowError as error:
-        raise UserError(f"{path}, line {reader.row_line}: {error}") from None
+        raise UserError(f"{path}, line {line}: {error}") from None
+
+
+def _decode(text: str, start: int, line: int) -> tuple[Any, int]:
+    try:
+        value, end = DECODER.raw_decode(text, start)
+    except RecursionError:
+        raise RowError(TOO_DEEP) from None
+    except json.JSONDecodeError as error:
+        reached = len(text) if error.msg.startswith("Unterminated") else error.pos + len("-Infinity")
+        if reached - start > MAX_ROW_CHARACTERS:
+            raise RowError(TOO_LARGE) from None
+        below = text.count("\n", start, error.pos)
+        noticed = f", noticed on line {line + below}" if below else ""
+        near = text[max(start, error.pos - 30) : error.pos + 20]
+        raise RowError(
+            f"not valid JSON ({error.msg.removesuffix(' at')}{noticed}) near {near!r}. Mend or remove this row."
+        ) from None
+    except ValueError:
+        raise RowError("a number has thousands of digits. Put it in quotes.") from None
+    if end - start > MAX_ROW_CHARACTERS:
+        raise RowError(TOO_LARGE)
+    return value, end
 
 
 def _unwrap(value: Any) -> list[Any] | None:
@@ -82,59 +115,3 @@ def _fields(value: Any) -> dict[str, Any]:
     if isinstance(value, list) and value and isinstance(value[0], dict):
         return {"messages": value}
     raise RowError(f'a row must be an object, such as {{"text": "..."}}, not {excerpt(value)}.')
-
-
-class _Reader:
-    def __init__(self, file: TextFile) -> None:
-        self._file, self._text, self._position = file, "", 0
-        self.line = self.row_line = 1
-        self.progress = 0.0
-
-    def peek(self) -> str:
-        """The first character of whatever comes next; empty at the end of the file."""
-        while True:
-            self.advance(_GAP.match(self._text, self._position).end() - self._position)  # type: ignore[union-attr]
-            if len(self._text) - self._position > 1024 or not self._read_more():
-                self.advance(_GAP.match(self._text, self._position).end() - self._position)  # type: ignore[union-attr]
-                self.row_line = self.line
-                return self._text[self._position : self._position + 1]
-
-    def at(self, pattern: re.Pattern[str]) -> bool:
-        return pattern.match(self._text, self._position) is not None
-
-    def advance(self, characters: int) -> None:
-        self.line += self._text.count("\n", self._position, self._position + characters)
-        self._position += characters
-
-    def value(self) -> tuple[Any, int]:
-        while True:
-            try:
-                value, end = DECODER.raw_decode(self._text, self._position)
-                break
-            except RecursionError:
-                raise RowError(TOO_DEEP) from None
-            except json.JSONDecodeError as error:
-                cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                if cut_off and len(self._text) - self._position > MAX_ROW_CHARACTERS:
-                    raise RowError(TOO_LARGE) from None
-                if not cut_off or not self._read_more():
-                    raise RowError(self._explain(error)) from None
-            except ValueError:
-                raise RowError("a number has thousands of digits. Put it in quotes.") from None
-        size = end - self._position
-        if size > MAX_ROW_CHARACTERS:
-            raise RowError(TOO_LARGE)
-        self.advance(size)
-        return value, size
-
-    def _read_more(self) -> bool:
-        more = self._file.stream.read(max(_BLOCK, len(self._text) - self._position))
-        if more:
-            self._text, self._position, self.progress = self._text[self._position :] + more, 0, self._file.progress()
-        return bool(more)
-
-    def _explain(self, error: json.JSONDecodeError) -> str:
-        line = self.line + self._text.count("\n", self._position, error.pos)
-        near = self._text[max(self._position, error.pos - 30) : error.pos + 20]
-        noticed = f", noticed on line {line}" if line > self.line else ""
-        return f"not valid JSON ({error.msg.removesuffix(' at')}{noticed}) near {near!r}. Mend or remove this row."

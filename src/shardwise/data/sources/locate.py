@@ -1,44 +1,28 @@
-"""`data.path` and `data.eval_path` become lists of files."""
+"""A request becomes files, and those become the rows of its split."""
 
 import glob
 import json
 import re
+import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 
-from shardwise.config.schema.data import Data, Source
-from shardwise.data.sources.read import format_by_name
+from shardwise.config.schema.data import Columns
+from shardwise.data.rows import Notes, Row
+from shardwise.data.shapes.names import chosen_names
+from shardwise.data.sources import splits
+from shardwise.data.sources.decoding import is_other_unicode
+from shardwise.data.sources.outputs import sort_out
+from shardwise.data.sources.read import format_by_name, is_arrow, read_rows
+from shardwise.data.sources.request import Request, requests
 from shardwise.errors import UserError, suggest
 
-_HUB_ID = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?", re.ASCII)
-_FILE_SUFFIXES = (".xlsx", ".xls", ".zip", ".gz", ".zst", ".pdf", ".yaml", ".xml")
-_SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
-_NOT_DATA = re.compile(r"(readme|licen[sc]e|dataset_infos?|state)(\.\w+)?", re.IGNORECASE)
-_HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")
+__all__ = ["Located", "Request", "locate_on_disk", "requests"]
 
-
-@dataclass(frozen=True)
-class Request:
-    """One source as the user named it."""
-
-    key: str  # "path" or "eval_path"
-    source: Source
-
-    def __str__(self) -> str:
-        return f"data.{self.key}={self.source.path}"
-
-    @property
-    def on_hub(self) -> bool:
-        path = Path(self.source.path)
-        is_file_name = format_by_name(path) or path.suffix.lower() in _FILE_SUFFIXES
-        return bool(_HUB_ID.fullmatch(self.source.path)) and not is_file_name
-
-    def choose_split(self, available: list[str]) -> str:
-        wanted = [self.source.split] if self.source.split else ["train"] if self.key == "path" else _HELD_OUT
-        if found := next((name for name in wanted if name in available), None):
-            return found
-        key = "data.split" if self.key == "path" else "data.eval_split"
-        raise UserError(f"{self} has the splits {', '.join(available)}. Choose one, such as {key}={available[0]}.")
+_NOT_DATA = re.compile(r"(readme|licen[sc]e|dataset_infos?|dataset_dict|state)(\.\w+)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -46,71 +30,184 @@ class Located:
     request: Request
     files: list[Path]
     note: str | None = None  # what was passed over
+    commit: str | None = None  # of a Hub data set
+    split: str | None = None  # that the files as a whole belong to
 
+    def rows(self, file: Path, columns: Columns, notes: Notes) -> Iterator[Row]:
+        request = self.request
+        if request.source.encoding and not self._encoding_has_effect:
+            raise request.without_effect("encoding", "is Unicode, Parquet or Arrow")
+        rows = read_rows(file, columns, notes, request.source.encoding)
+        if request.key == "path" and not request.source.split:
+            return self._all_for_training(rows, chosen_names(columns))
+        return self._chosen(rows, notes) if self._column_splits else rows
 
-def requests(data: Data) -> list[Request]:
-    if data.path is None:
-        raise UserError("No data is named. Set data.path=FILE (or a folder, a glob or a Hub id).")
-    if data.eval_split and data.eval_path is None:
-        raise UserError(f"data.eval_split={data.eval_split} is a split of data.eval_path. Set that too.")
-    found = []
-    for key, value, split in (("path", data.path, data.split), ("eval_path", data.eval_path, data.eval_split)):
-        for source in [Source(path=value)] if isinstance(value, str) else value or []:
-            defaults = {"config": source.config or data.config, "split": source.split or split}
-            found.append(Request(key, source.model_copy(update=defaults)))
-    return found
+    def _all_for_training(self, rows: Iterator[Row], content: frozenset[str]) -> Iterator[Row]:
+        """The usual case, in which the files are read ahead only if a value looks like the name of a split."""
+        for row in rows:
+            if splits.may_be_held_out(row, content) and splits.is_held_out(split := self._marks.split_of(row)):
+                names = ", ".join(".".join(column) for column in self._marks.columns)
+                raise UserError(
+                    f"{row.where}: the column {names} marks this row as held out ({split}). "
+                    f"Say which rows to train on, such as {splits.offer(self.request, self._marks.splits)}"
+                )
+            yield row
+
+    def _chosen(self, rows: Iterator[Row], notes: Notes) -> Iterator[Row]:
+        for row in rows:
+            if splits.canonical(split := self._marks.split_of(row)) in self._column_splits:
+                yield self._marks.without(row)
+            else:
+                notes.add(f"left out of data.{self.request.key}, as the split is {split}.", row.where)
+
+    @cached_property
+    def _marks(self) -> splits.SplitColumns:
+        columns, encoding = self.request.data.columns, self.request.source.encoding
+        rows = (row for file in self.files for row in read_rows(file, columns, Notes(), encoding))
+        return splits.SplitColumns(rows, chosen_names(columns))
+
+    @cached_property
+    def _column_splits(self) -> set[str]:
+        """The values of the split column whose rows are read. Empty where every row is."""
+        request, wanted = self.request, self.request.source.split
+        if self._is_named_split and (request.key == "eval_path" or splits.is_held_out(wanted or "")):
+            return set()
+        marked = self._marks.splits
+        trained = {splits.canonical(split) for split in marked if not splits.is_held_out(split)}
+        if not wanted:  # held-out data, of which a part may be marked for training
+            is_mixed = splits.TRAIN in trained and any(map(splits.is_held_out, marked))
+            return {splits.canonical(splits.choose(request, marked))} if is_mixed else set()
+        if self._is_named_split and (trained or not marked):
+            return trained if any(map(splits.is_held_out, marked)) else set()
+        if marked:
+            return {splits.canonical(splits.choose(request, marked))}
+        if self.split:
+            splits.choose(request, [self.split])
+        if not any(other.on_hub or locate_on_disk(other)._has_split for other in request.sharing("split")):
+            raise request.without_effect("split", "has no column or file name that says which split a row is in")
+        return set()
+
+    @property
+    def _is_named_split(self) -> bool:
+        wanted = self.request.source.split or self.split
+        return self.split is not None and splits.canonical(self.split) == splits.canonical(wanted or "")
+
+    @property
+    def _has_split(self) -> bool:
+        wanted = splits.canonical(self.request.source.split or "")
+        says_so = all(
+            set(splits.words(file.name)) == {wanted} or splits.canonical(file.parent.name) == wanted
+            for file in self.files
+        )
+        return self._is_named_split or says_so or bool(self._marks.splits)
+
+    @cached_property
+    def _encoding_has_effect(self) -> bool:
+        on_disk = [other for other in self.request.sharing("encoding") if not other.on_hub]
+        files = (file for other in on_disk for file in locate_on_disk(other).files)
+        return any(
+            not is_arrow(file) and not is_other_unicode(file, self.request.source.encoding or "") for file in files
+        )
 
 
 def locate_on_disk(request: Request) -> Located:
     path = Path(request.source.path)
-    if path.is_file():
-        return Located(request, [path])
-    if path.is_dir():
-        return _folder(request, path)
-    if path.exists():
-        raise UserError(f"{request} is a pipe or a device. Save the data to a file first.")
-    matches = sorted(map(Path, glob.glob(str(path), recursive=True)), key=_natural_order)  # noqa: PTH207
+    try:
+        if path.is_file():
+            return Located(request, [path])
+        if path.is_dir():
+            return _folder(request, path)
+        if path.exists():
+            raise UserError(f"{request} is a pipe or a device. Save the data to a file first.")
+        if glob.has_magic(str(path)):
+            return _glob(request, path)
+        nearest = suggest(path.name, [other.name for other in path.parent.glob("*")])
+    except OSError as error:
+        raise UserError(f"Cannot read {request}: {error.strerror}.") from None
+    if "," in str(path):
+        listed = json.dumps([part.strip() for part in str(path).split(",")], ensure_ascii=False)
+        nearest = f" For several files write a list: {shlex.quote(f'data.{request.key}={listed}')}"
+    raise UserError(f"{request}: no such file or folder.{nearest}")
+
+
+def _glob(request: Request, pattern: Path) -> Located:
+    root = Path(*takewhile(lambda part: not glob.has_magic(part), pattern.parts))
+    matches = [Path(match) for match in glob.glob(str(pattern), recursive=True)]  # noqa: PTH207
     files = [match for match in matches if match.is_file()]
-    if files := files or [file for match in matches if match.is_dir() for file in _folder(request, match).files]:
-        return Located(request, files)
-    if glob.has_magic(str(path)):
+    saved = [match for match in matches if not files and _is_saved(match)]
+    if saved and len(saved) == len(matches):
+        kept, split = splits.choose_files(request, _in_order(root, saved), str(pattern.relative_to(root)))
+        parts = [_saved(request, root / name) for name in kept]
+        note = _passed_over(request, set(_in_order(root, saved)) - set(kept))
+        return Located(request, [file for part in parts for file in part.files], note, split=parts[0].split or split)
+    names = _in_order(root, files or [path for match in matches for path in match.rglob("*") if path.is_file()])
+    if not names:
         raise UserError(f"{request} matches no file.")
-    beside = [str(path.parent / other.name) for other in path.parent.glob("*")]
-    nearest = suggest(path.name, [Path(other).name for other in beside])
-    several = " For several files write data.path=[a.jsonl,b.jsonl]." if "," in str(path) else ""
-    raise UserError(f"{request}: no such file or folder.{several or nearest}")
+    return _select(request, root, names, str(pattern.relative_to(root)), by_format=not files)
 
 
 def _folder(request: Request, folder: Path) -> Located:
-    try:
-        if (folder / "dataset_dict.json").is_file():
-            splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
-            return _folder(request, folder / request.choose_split(splits))
-        if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
-            shards = json.loads((folder / "state.json").read_bytes())["_data_files"]
-            return Located(request, [folder / shard["filename"] for shard in shards])
-    except (OSError, ValueError, KeyError) as error:
-        raise UserError(f"{request} is not a whole `save_to_disk` folder ({error}). Save it again.") from None
-    inside = sorted((path.relative_to(folder) for path in folder.rglob("*") if path.is_file()), key=_natural_order)
-    inside = [path for path in inside if not any(part.startswith((".", "__MACOSX", "~$")) for part in path.parts)]
-    inside = [path for path in inside if not _NOT_DATA.fullmatch(path.name)]
-    files = [path for path in inside if format_by_name(path)]
-    if any(format_by_name(path) != "text" for path in files):
-        files = [path for path in files if path.suffix != ".md"]  # beside tables it describes them
-    splits = {path: match[1] for path in files if (match := _SPLIT_IN_NAME.search(str(path).lower()))}
-    if request.source.split or ("train" in splits.values() and len(set(splits.values())) > 1):
-        if not splits:
-            raise UserError(f"{request} has no files named after a split. Leave the split unset.")
-        split = request.choose_split(sorted(set(splits.values())))
-        files = [path for path in files if splits.get(path) == split]
+    if _is_saved(folder):
+        return _saved(request, folder)
+    return _select(request, folder, _in_order(folder, [path for path in folder.rglob("*") if path.is_file()]))
+
+
+def _select(
+    request: Request, root: Path, names: list[Path], pattern: str | None = None, by_format: bool = True
+) -> Located:
+    if by_format:
+        names = [name for name in names if not any(part.startswith((".", "__MACOSX", "~$")) for part in name.parts)]
+        names = [name for name in names if not _NOT_DATA.fullmatch(name.name)]
+    free, inside = sort_out(root, names)
+    files = free or inside
+    if by_format:
+        files = list(filter(format_by_name, free)) or list(filter(format_by_name, inside))
+        if any(format_by_name(name) != "text" for name in files):
+            files = [name for name in files if name.suffix != ".md"]  # beside tables it describes them
     if not files:
-        raise UserError(f"{request} holds no JSON, JSONL, CSV, TSV, Parquet, Arrow or text file.")
-    passed = sorted(map(str, set(inside) - set(files)))
+        own = " Runs, models, reports and recipes are not read as data." if len(free) < len(names) else ""
+        raise UserError(f"{request} holds no JSON, JSONL, CSV, TSV, Parquet, Arrow or text file.{own}")
+    files, split = splits.choose_files(request, _without_evaluated(request, root, files), pattern)
+    note = _passed_over(request, {*free, *filter(format_by_name, inside)} - set(files))
+    return Located(request, [root / name for name in files], note, split=split)
+
+
+def _without_evaluated(request: Request, root: Path, names: list[Path]) -> list[Path]:
+    """What `data.eval_path` names inside the training folder is held out, whatever it is called."""
+    if request.key != "path" or request.source.split or not request.data.eval_path:
+        return names
+    evaluated = [other.source.path for other in requests(request.data) if other.key == "eval_path"]
+    held_out = {Path(match) for path in evaluated for match in (path, *glob.glob(path, recursive=True))}  # noqa: PTH207
+    return [name for name in names if held_out.isdisjoint(root / part for part in (name, *name.parents[:-1]))] or names
+
+
+def _is_saved(folder: Path) -> bool:
+    is_one_split = (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+    return is_one_split or (folder / "dataset_dict.json").is_file()
+
+
+def _saved(request: Request, folder: Path) -> Located:
+    import datasets  # slow to import
+
+    try:
+        saved = datasets.load_from_disk(str(folder), keep_in_memory=False)
+    except Exception as error:  # `datasets` has no common class for its errors
+        raise UserError(f"{request} is not a whole `save_to_disk` folder ({error}). Save it again.") from None
+    split = splits.choose_stored(request, list(saved)) if isinstance(saved, datasets.DatasetDict) else None
+    files = [Path(entry["filename"]) for entry in (saved[split] if split else saved).cache_files]
+    return Located(request, files, split=split)
+
+
+def _passed_over(request: Request, names: set[Path]) -> str | None:
+    passed = sorted(map(str, names))
     listed = ", ".join(passed[:5]) + (f" and {len(passed) - 5:,} more" if passed[5:] else "")
-    note = f"{request} does not include {listed}. A glob or a list names files exactly." if passed else None
-    return Located(request, [folder / path for path in files], note)
+    return f"{request} does not include {listed}. A list names files exactly." if passed else None
 
 
-def _natural_order(path: Path) -> list[str]:
-    """part2 comes before part10."""
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", str(path))] + [str(path)]
+def _in_order(root: Path, paths: list[Path]) -> list[Path]:
+    """Relative to `root`. part2 comes before part10."""
+
+    def order(path: Path) -> list[str]:
+        return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", str(path))] + [str(path)]
+
+    return sorted((path.relative_to(root) for path in paths), key=order)

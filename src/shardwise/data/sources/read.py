@@ -7,7 +7,8 @@ from pathlib import Path
 from shardwise.config.schema.data import Columns
 from shardwise.data.rows import Notes, Row, TextBlock
 from shardwise.data.shapes.names import KNOWN_COLUMNS, normalise
-from shardwise.data.sources.decoding import TextFile, open_bytes, open_text
+from shardwise.data.sources.cells import CellReader
+from shardwise.data.sources.decoding import TextFile, first_bytes, open_text
 from shardwise.data.sources.json_rows import read_json
 from shardwise.data.sources.tables import read_table
 from shardwise.errors import UserError
@@ -18,11 +19,11 @@ _FORMATS = {
     "arrow": (".parquet", ".pq", ".arrow", ".feather"),
     "text": (".txt", ".text", ".md"),
 }
-_COMPRESSED = (".gz", ".gzip", ".bz2", ".xz")
+_COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 _NOT_READ = {
     b"PK\x03\x04": "is a spreadsheet or a zip archive. Save it as CSV, or unpack it",
     b"\xd0\xcf\x11\xe0": "is a spreadsheet. Save it as CSV",
-    b"\x28\xb5\x2f\xfd": "is compressed with zstd. Unpack it with `zstd -d`",
+    b"\x04\x22\x4d\x18": "is compressed with LZ4. Unpack it with `lz4 -d`",
     b"%PDF": "is a PDF. Extract its text into a .txt file",
     b"version https://git-lfs": "is only a Git LFS pointer. Fetch the data with `git lfs pull`",
 }
@@ -35,24 +36,28 @@ def format_by_name(path: Path) -> str | None:
     return next((name for name, suffixes in _FORMATS.items() if suffix.lower() in suffixes), None)
 
 
-def read_rows(path: Path, columns: Columns, notes: Notes) -> Iterator[Row]:
-    named = format_by_name(path)
-    with open_bytes(path) as (stream, _):
-        start = stream.read(32)
+def is_arrow(path: Path) -> bool:
+    return format_by_name(path) == "arrow" or first_bytes(path).startswith((b"PAR1\x15", b"ARROW1\0"))
+
+
+def read_rows(path: Path, columns: Columns, notes: Notes, encoding: str | None = None) -> Iterator[Row]:
+    named, start, cells = format_by_name(path), first_bytes(path), CellReader(columns, notes)
     if problem := next((problem for magic, problem in _NOT_READ.items() if start.startswith(magic)), None):
         raise UserError(f"{path} {problem}.")
-    if named == "arrow" or start.startswith((b"PAR1\x15", b"ARROW1\0")):
+    if start[257:262] == b"ustar" and b"\0" in start[:257]:
+        raise UserError(f"{path} is a tar archive. Unpack it with `tar xf`.")
+    if is_arrow(path):
         from shardwise.data.sources.arrow import read_arrow  # pyarrow is slow to import
 
-        yield from read_arrow(path)
+        yield from map(cells.of_record, read_arrow(path))
         return
-    with open_text(path, notes) as file:
+    with open_text(path, encoding, notes) as file:
         beginning = file.stream.read(4096)
         file.stream.seek(0)
         if named == "json" or _JSON_START.match(beginning):
-            yield from read_json(path, file)
+            yield from map(cells.of_record, read_json(path, file))
         elif named == "table" or columns.response or (named == "text" and _has_tab_header(beginning)):
-            yield from read_table(path, file, columns, notes)
+            yield from map(cells.of_table, read_table(path, file, columns, notes))
         elif named == "text":
             yield from _read_text(path, file)
         else:

@@ -25,7 +25,7 @@ def read_table(path: Path, file: TextFile, columns: Columns, notes: Notes) -> It
     numbered = bool(chosen) and all(name.isdigit() for name in chosen)
     sample = file.stream.read(_SAMPLE_CHARACTERS)
     separator, header_index = _layout(sample, KNOWN_COLUMNS | chosen, "\t" if ".tsv" in path.suffixes else ",")
-    dialect = _dialect(file.stream, sample, separator, header_index)
+    dialect = _dialect(path, file.stream, sample, separator, header_index)
     records = _records(path, file.stream, dialect)
     titles = [cells for _, cells in islice(records, header_index) if not cells[0].lower().startswith("sep=")]
     if titles:
@@ -44,7 +44,7 @@ def read_table(path: Path, file: TextFile, columns: Columns, notes: Notes) -> It
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise UserError(
             f"{path}, line {first[0]}: two columns are named {excerpt(repeated[0])}. Rename one. "
-            "If the file has no header, number the columns: data.columns.prompt=1 data.columns.response=2."
+            "If the file has no header, number the columns: data.columns.prompt=1 data.columns.response=2"
         )
     for line, cells in records:
         if cells == header and not numbered:
@@ -54,7 +54,9 @@ def read_table(path: Path, file: TextFile, columns: Columns, notes: Notes) -> It
                 f"{path}, line {line}: {len(cells)} cells where the table has {len(names)} columns. "
                 f"Put double quotes around text that holds {separator!r}."
             )
-        yield Row(f"{path}, line {line}", dict(zip(names, cells, strict=False)), sum(map(len, cells)), file.progress())
+        if (size := sum(map(len, cells))) > MAX_ROW_CHARACTERS:
+            raise UserError(f"{path}, line {line}: {TOO_LARGE}")
+        yield Row(f"{path}, line {line}", dict(zip(names, cells, strict=False)), size, file.progress())
 
 
 def _layout(sample: str, known: frozenset[str], usual: str) -> tuple[str, int]:
@@ -85,22 +87,60 @@ def _sample_records(sample: str, separator: str) -> list[list[str]]:
     return list(islice(filter(_holds_text, records), _SAMPLE_ROWS))
 
 
-def _dialect(stream: IO[str], sample: str, separator: str, header_index: int) -> dict[str, Any]:
+def _dialect(path: Path, stream: IO[str], sample: str, separator: str, header_index: int) -> dict[str, Any]:
     dialect: dict[str, Any] = {"delimiter": separator, "strict": True}
     records = filter(_holds_text, csv.reader(io.StringIO(sample), delimiter=separator))
     header = next(islice(records, header_index, None), [])
     # `a, b` in the header means that the rows have that space too.
     dialect["skipinitialspace"] = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
-    if separator == "\t":
-        # Spreadsheets quote the cells of a TSV; scripts do not, and then a quote is only text.
-        stream.seek(0)
-        try:
-            for _ in csv.reader(_lines(stream), **dialect):
-                pass
-        except csv.Error:
+    stream.seek(0)
+    try:
+        _check_quotes(path, stream, dialect, len(header))
+    except csv.Error:
+        if separator == "\t":  # spreadsheets quote the cells of a TSV; scripts do not, and then a quote is only text
             dialect["quoting"] = csv.QUOTE_NONE
     stream.seek(0)
     return dialect
+
+
+def _check_quotes(path: Path, stream: IO[str], dialect: dict[str, Any], width: int) -> None:
+    """A quote that starts a cell, and an inch mark some rows below, would join all the rows between them."""
+    separator, lines = dialect["delimiter"], []
+    doubt, is_quoted, line = None, False, 1
+
+    def remembered() -> Iterator[str]:
+        for text in _lines(stream):
+            lines.append(text)
+            yield text
+
+    for cells in csv.reader(remembered(), **dialect):
+        if len(lines) > 1 and _look_like_rows(lines, separator, width):
+            doubt = doubt or (line, lines[0].strip(), line + len(lines) - 1)
+        elif len(lines) > 1 or ('"' in lines[0] and any(_is_escaped(cell, lines[0], separator) for cell in cells)):
+            is_quoted = True  # what wrote this record quotes every cell that needs it
+            if separator != "\t":
+                return
+        line += len(lines)
+        lines.clear()
+    if doubt and not is_quoted:
+        raise UserError(
+            f'{path}, line {doubt[0]}: the quote (") in {excerpt(doubt[1])} is closed on line {doubt[2]}, so these '
+            "lines could be one row or several. If the quote is text, put that cell in double quotes and write "
+            'the quote as "". Or save the data as JSONL.'
+        )
+
+
+def _look_like_rows(lines: list[str], separator: str, width: int) -> bool:
+    if separator == "\t":
+        rows = [lines[0].split("\t"), lines[-1].split("\t")]
+    else:  # other separators are common in text, so it takes more
+        rows = [re.split(f"{re.escape(separator)}(?! )", line) for line in lines if len(lines) > 2]
+    # A line of code may start with a tab.
+    return width > 1 and bool(rows) and all(len(cells) == width and _holds_text(cells[:-1]) for cells in rows)
+
+
+def _is_escaped(cell: str, line: str, separator: str) -> bool:
+    return separator in cell or ('"' in cell and '"{}"'.format(cell.replace('"', '""')) in line)
 
 
 def _records(path: Path, stream: IO[str], dialect: dict[str, Any]) -> Iterator[tuple[int, list[str]]]:
