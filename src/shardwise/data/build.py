@@ -19,7 +19,6 @@ from shardwise.data.progress import Progress
 from shardwise.data.rows import Row, counted
 from shardwise.data.shapes.detect import RAW_TEXT, READY_TOKENS
 from shardwise.data.sources.locate import Located
-from shardwise.data.sources.read import read_rows
 from shardwise.data.store import NO_LABEL, Example, TokenData, TokenStore, write_store
 from shardwise.data.summary import Summary, preview
 from shardwise.data.tokenise import Tally, Tokeniser
@@ -112,7 +111,7 @@ def _examples(side: _Side, data: Data, tokeniser: Tokeniser) -> Iterator[Example
         nonlocal done
         for file in located.files:
             size, row = file.stat().st_size, None
-            for row in read_rows(file, data.columns, notes):
+            for row in located.rows(file, data.columns, notes):
                 yield Row(row.where, row.fields, row.size, done + row.progress * size)
             if row is None:
                 notes.add(f"{file} holds no rows.")
