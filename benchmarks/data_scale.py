@@ -4,12 +4,19 @@
 
 Each measurement is a fresh process with empty caches. The clock starts after the imports and covers reading the
 JSONL file, rendering, tokenising, labelling the replies and writing the result. Both may use every core.
+
+    python benchmarks/data_scale.py --read --rows 100000 1000000
+
+measures reading alone, for each format, and how soon files past the limits are refused.
 """
 
 import argparse
+import csv
 import json
 import os
 import random
+import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -97,13 +104,74 @@ def measure(tool, model, path):
         return json.loads(process.stdout.read().splitlines()[-1]) | {"gib": peak / 2**30}
 
 
+def write_formats(folder, count):
+    import pyarrow.json
+    import pyarrow.parquet
+    from xopen import xopen
+
+    write_rows(lines := folder / "lines.jsonl", count)
+    for suffix in ("gz", "zst"):
+        with lines.open("rb") as plain, xopen(f"{lines}.{suffix}", "wb", threads=0) as packed:
+            shutil.copyfileobj(plain, packed)
+    pyarrow.parquet.write_table(pyarrow.json.read_json(lines), folder / "columns.parquet")
+    rows = lines.read_text().splitlines()
+    (folder / "array.json").write_text(f"[{','.join(rows)}]")
+    with (folder / "pairs.csv").open("w") as pairs, (folder / "lists.csv").open("w") as lists:
+        csv.writer(pairs).writerow(["question", "answer"])
+        csv.writer(lists).writerow(["messages"])
+        for messages in (json.loads(row)["messages"] for row in rows):
+            csv.writer(pairs).writerow([message["content"] for message in messages])
+            csv.writer(lists).writerow([messages])
+
+
+def write_past_limits(folder):
+    """1 GiB of one letter."""
+    from xopen import xopen
+
+    for name in ("bomb.txt.gz", "bomb.txt.zst", "line.jsonl", "line.csv"):
+        with xopen(folder / name, "wb", compresslevel=3, threads=0) as file:
+            file.write(b'{"text": "' if name == "line.jsonl" else b"text\n")
+            file.writelines([b"x" * 2**20] * 2**10)
+
+
+def read_in_this_process(path):
+    from shardwise.config.schema.data import Data
+    from shardwise.data.rows import Notes
+    from shardwise.data.sources.locate import locate_on_disk, requests
+    from shardwise.errors import UserError
+
+    data, cpu = Data(path=path), time.process_time()
+    try:
+        rows = f"{sum(1 for _ in locate_on_disk(requests(data)[0]).rows(Path(path), data.columns, Notes())):,}"
+    except UserError:
+        rows = "refused"
+    peak_kib = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    print(f"| `{Path(path).name}` | {rows} | {time.process_time() - cpu:.1f} | {peak_kib / 1024:.0f} |", flush=True)
+
+
+def measure_reading(counts):
+    print("| File | Rows | CPU s | Peak MiB |\n|---|--:|--:|--:|", flush=True)
+    for count in (*counts, None):
+        with tempfile.TemporaryDirectory() as folder:
+            write_formats(Path(folder), count) if count else write_past_limits(Path(folder))
+            for path in sorted(Path(folder).iterdir()):
+                subprocess.run([sys.executable, __file__, "--time", "read", path], check=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--trl-rows", type=int, nargs="*", help="the sizes at which TRL runs too; default: all")
+    parser.add_argument("--read", action="store_true", help="measure reading alone, for each format")
     parser.add_argument("--time", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    if arguments.read:
+        measure_reading(arguments.rows)
+        return
+    if arguments.time and arguments.time[0] == "read":
+        read_in_this_process(arguments.time[1])
+        return
     if arguments.time:
         time_in_this_process(arguments.time[0], arguments.model, arguments.time[1])
         return

@@ -67,6 +67,8 @@ SAVED = {
     "packed_in_secret.jsonl": gzip.compress(CLEAN.encode(), mtime=0),
     "unpacked_by_a_browser.jsonl.gz": CLEAN,
     "utf32.jsonl": CLEAN.encode("utf-32"),
+    "fenced.jsonl": f"```jsonl\n{CLEAN}```\n",
+    "fenced.csv": f"```csv\n{table()}```\n",
     "plain.csv": table(),
     "CAPITALS.CSV": table(header=(" Question", "ANSWER ")),
     "excel.csv": table().replace("\n", "\r\n").encode("utf-8-sig"),
@@ -315,7 +317,7 @@ WRITERS = {
 @given(
     pairs=st.lists(st.tuples(CELLS, CELLS), min_size=1, max_size=40),
     name=st.sampled_from(list(WRITERS)),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be"]),
     newline=st.sampled_from(["\n", "\r\n"]),
     block=st.integers(1, 50),
 )

@@ -106,7 +106,7 @@ def _restored(value: Any, kind: pa.DataType, required: dict[str, list[str]], kep
 def _required_arguments(row: dict[str, Any]) -> dict[str, list[str]]:
     """By the name of the tool. Whoever reads the tools later says what is wrong with them."""
     try:
-        tools = next((row[name] for name in TOOLS if row.get(name)), [])
+        tools: Any = next((row[name] for name in TOOLS if row.get(name)), [])
         tools = [as_structure(tool, "") for tool in as_structure(tools, "")]
         functions = [tool.get("function") or tool for tool in tools]
         return {each["name"]: list((each.get("parameters") or {}).get("required") or ()) for each in functions}

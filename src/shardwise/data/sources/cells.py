@@ -26,7 +26,9 @@ class CellReader:
 
     def __init__(self, columns: Columns, notes: Notes) -> None:
         self._notes = notes
-        parts = {key: value.split(",") if value else [] for key, value in columns.model_dump().items()}
+        parts: dict[str, list[str]] = {
+            key: value.split(",") if value else [] for key, value in columns.model_dump().items()
+        }
         whole = {key: [normalise(part) for part in each] for key, each in parts.items()}
         self._indexed = {
             normalise(part.split(".")[0]): part.strip() for each in parts.values() for part in each if "." in part
@@ -112,7 +114,8 @@ def parse(text: str) -> Any:
 
 def _with_commas(text: str) -> tuple[str, bool]:
     """NumPy prints none between values, and Python would join two such strings into one."""
-    tokens, is_numpy, after_value, values = [], False, False, 0
+    tokens: list[str] = []
+    is_numpy, after_value, values = False, False, 0
     for match in _TOKEN.finditer(text):
         token = match[0]
         if token in ("'", '"'):

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from math import inf
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -72,10 +73,14 @@ def _unicode_form(path: Path) -> str:
     start = first_bytes(path)
     if start.count(0) * 100 <= len(start) and not start.startswith(_UTF16_MARKS):
         return "utf-8"
-    for sample in (start, start[:-2]):  # it may end inside a character
-        if (found := from_bytes(sample, cp_isolation=_WIDE).best()) and (found.bom or re.search("[!-~]", str(found))):
-            return codecs.lookup(found.encoding).name
-    raise UserError(f"{path} is not a text file. Save the data as JSONL, CSV or Parquet.")
+    # The sample may end inside a character. The threshold would turn away text with many symbols.
+    forms = [
+        form for end in (_SAMPLE, _SAMPLE - 2) for form in from_bytes(start[:end], cp_isolation=_WIDE, threshold=inf)
+    ]
+    best = max(forms, key=lambda form: (form.bom, sum(map(str.isascii, str(form)))), default=None)
+    if best is None or (not best.bom and "\0" in str(best)):
+        raise UserError(f"{path} is not a text file. Save the data as JSONL, CSV or Parquet.")
+    return codecs.lookup(best.encoding).name
 
 
 def _first_invalid_line(path: Path, encoding: str) -> int | None:

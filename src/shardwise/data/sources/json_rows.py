@@ -17,7 +17,7 @@ from shardwise.data.sources.decoding import TextFile
 from shardwise.errors import UserError
 
 _BLOCK = 1 << 22
-_GAP = re.compile(r"[\s,\ufeff\x1a\x1e]+")
+_GAP = re.compile(r"[\s,\ufeff\x1a\x1e]+|```\w*")  # a chat model puts its answer in a code fence
 _CONVERSATION = re.compile(r'\[\s*\{\s*"(role|from)"', re.IGNORECASE)
 _WRAPPERS = ("data", "rows", "examples", "records", "items", "train")
 

@@ -20,7 +20,8 @@ _DOCTOR = re.compile(r"doctor-\d{8}-\d{6}-[0-9a-f]{4}")
 def sort_out(root: Path, names: list[Path]) -> tuple[list[Path], list[Path]]:
     """The user's files under `root`: those that stand free, and those that were put inside a run or a model."""
     is_run, is_model, tokens = cache(_is_run), cache(_is_model), cache_folder() / "data"
-    free, inside = [], []
+    free: list[Path] = []
+    inside: list[Path] = []
     for name in names:
         path = root / name
         steps = [(root.joinpath(*name.parts[:depth]), part) for depth, part in enumerate(name.parts)]

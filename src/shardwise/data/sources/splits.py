@@ -50,7 +50,7 @@ def canonical(split: str) -> str:
 
 def choose(request: Request, available: Sequence[str]) -> str:
     """A split that exists, or a refusal that offers the likeliest."""
-    if request.source.split in available:
+    if request.source.split and request.source.split in available:
         return request.source.split
     usual = [TRAIN] if request.key == "path" else HELD_OUT
     by_name = {canonical(split): split for split in available}

@@ -49,6 +49,8 @@ def read_table(path: Path, file: TextFile, columns: Columns, notes: Notes) -> It
     for line, cells in records:
         if cells == header and not numbered:
             continue  # files that were joined each bring their header
+        if cells == ["```"] and sample.startswith("```"):
+            continue  # a chat model puts its answer in a code fence
         if any(cell.strip() for cell in cells[len(names) :]):
             raise UserError(
                 f"{path}, line {line}: {len(cells)} cells where the table has {len(names)} columns. "
