@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from shardwise.config import compose
+from shardwise.data.prepare import is_prepared, source_bytes
 from shardwise.data.rows import Notes
 from shardwise.data.sources import hub_sets
 from shardwise.data.sources.locate import locate_on_disk, requests
@@ -15,7 +16,7 @@ from shardwise.errors import UserError
 from shardwise.rundir.folder import RunFolder
 from shardwise.rundir.state import RunState
 from shardwise.rundir.sweep import SweepIndex
-from tests.data.toys import jsonl
+from tests.data.toys import jsonl, texts
 
 
 @pytest.fixture(autouse=True)
@@ -250,6 +251,15 @@ def test_a_hub_data_set_with_config_and_split(hub, write):
     assert advised("Unset it", "data.path=lab/sums", "data.config=main", "data.encoding=cp1254")[0] == ["main-train a"]
     whole = ("data.path=lab/sums", "data.config=whole", "data.eval_path=lab/sums", "data.eval_split=test")
     assert advised("held out", *whole) == (["a"], ["b"])
+
+
+def test_a_hub_data_set_is_prepared_until_it_gains_a_commit(hub, bench):
+    config = bench.config("lab/sums", "data.config=other")
+    assert (is_prepared(config), source_bytes(config)) == (False, 0)
+    assert "other-train a" in texts(bench.prepare_path("lab/sums", "data.config=other"))[0]
+    assert is_prepared(config)
+    hub.newest = NEW
+    assert not is_prepared(config)
 
 
 def test_a_commit_pins_a_hub_data_set_and_needs_no_network(hub):

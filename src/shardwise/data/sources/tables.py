@@ -118,7 +118,9 @@ def _check_quotes(path: Path, stream: IO[str], dialect: dict[str, Any], width: i
     for cells in csv.reader(remembered(), **dialect):
         if len(lines) > 1 and _look_like_rows(lines, separator, width):
             doubt = doubt or (line, lines[0].strip(), line + len(lines) - 1)
-        elif len(lines) > 1 or ('"' in lines[0] and any(_is_escaped(cell, lines[0], separator) for cell in cells)):
+        elif len(lines) > 1 or (
+            '"' in lines[0] and any(_is_escaped(cell, lines[0], separator) for cell in cells[:100])
+        ):
             is_quoted = True  # what wrote this record quotes every cell that needs it
             if separator != "\t":
                 return
