@@ -104,5 +104,10 @@ def test_in_json_a_string_of_messages_is_text_unless_its_prompt_is_one_too(tmp_p
 
 @pytest.mark.parametrize("cell", ["Lima", "'Lima' 'Cusco'", "[Lima Cusco]", "['Lima", "12"])
 def test_an_index_into_plain_text_is_refused(tmp_path, cell):
-    with pytest.raises(UserError, match=r"line 2: answers\.0 is a part of answers"):
-        list(read_rows(saved(tmp_path, question="q", answers=cell), Columns(response="answers.0"), Notes()))
+    with pytest.raises(UserError, match=r"line 2: answers\.1 is a part of answers"):
+        list(read_rows(saved(tmp_path, question="q", answers=cell), Columns(response="answers.1"), Notes()))
+
+
+def test_the_first_of_one_answer_is_all_of_it(tmp_path):
+    [row] = read_rows(saved(tmp_path, question="q", answers="Lima"), Columns(response="answers.0"), Notes())
+    assert row.fields["answers"] == ["Lima"]

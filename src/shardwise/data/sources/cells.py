@@ -64,7 +64,9 @@ class CellReader:
         for key, cell in fields.items():
             path = self._indexed.get(normalise(key))
             if path and isinstance(cell, str) and cell.strip() and normalise(path) not in map(normalise, fields):
-                if (value := parse(cell)) is None:
+                if (value := parse(cell)) is None and path.endswith(".0") and not _OPENING.match(cell):
+                    value = [cell]  # one answer, where other rows list several
+                if value is None:
                     raise RowError(
                         f"{path} is a part of {key}, but that holds {excerpt(cell)}, which is no list or object. "
                         f"Mend this row, or if the column is plain text, name it as {key} in data.columns."

@@ -12,7 +12,6 @@ from pathlib import Path
 
 from shardwise.config.schema.data import Columns
 from shardwise.data.rows import Notes, Row
-from shardwise.data.shapes.names import chosen_names
 from shardwise.data.sources import splits
 from shardwise.data.sources.decoding import is_other_unicode
 from shardwise.data.sources.outputs import sort_out
@@ -39,7 +38,7 @@ class Located:
             raise request.without_effect("encoding", "is Unicode, Parquet or Arrow")
         rows = read_rows(file, columns, notes, request.source.encoding)
         if request.key == "path" and not request.source.split:
-            return self._all_for_training(rows, chosen_names(columns))
+            return self._all_for_training(rows, splits.never_splits(columns))
         return self._chosen(rows, notes) if self._column_splits else rows
 
     def _all_for_training(self, rows: Iterator[Row], content: frozenset[str]) -> Iterator[Row]:
@@ -64,7 +63,7 @@ class Located:
     def _marks(self) -> splits.SplitColumns:
         columns, encoding = self.request.data.columns, self.request.source.encoding
         rows = (row for file in self.files for row in read_rows(file, columns, Notes(), encoding))
-        return splits.SplitColumns(rows, chosen_names(columns))
+        return splits.SplitColumns(rows, splits.never_splits(columns))
 
     @cached_property
     def _column_splits(self) -> set[str]:

@@ -7,6 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from shardwise.config.schema.data import Columns
 from shardwise.data.rows import Row
 from shardwise.data.shapes.names import KNOWN_COLUMNS, normalise
 from shardwise.data.sources.request import Request, requests
@@ -110,7 +111,7 @@ class SplitColumns:
     """The columns that put rows in splits, judged by all of their values."""
 
     def __init__(self, rows: Iterable[Row], content: frozenset[str]) -> None:
-        """`content` names the columns that are trained on."""
+        """`content` names the columns that have another job."""
         values: dict[Column, dict[str, None]] = {}
         ruled_out: set[Column] = set()
         marked: Counter[Column] = Counter()
@@ -146,6 +147,11 @@ class SplitColumns:
 
     def without(self, row: Row) -> Row:
         return row._replace(fields={key: value for key, value in row.fields.items() if (key,) not in self.columns})
+
+
+def never_splits(columns: Columns) -> frozenset[str]:
+    """A column that `data.columns` names has another job."""
+    return frozenset(normalise(name) for value in columns.model_dump().values() if value for name in value.split(","))
 
 
 def may_be_held_out(row: Row, content: frozenset[str]) -> bool:
