@@ -158,7 +158,7 @@ def test_a_list_takes_a_split_where_one_entry_has_it(write):
 @pytest.mark.parametrize(
     "settings",
     [
-        "data.path=a.jsonl data.split=train",
+        "data.path=a.jsonl data.split=validation",
         "data.path=[a.jsonl] data.split=test",
         "data.path=a.jsonl data.eval_path=a.jsonl data.eval_split=test",
         "data.path=a.jsonl data.config=main",
@@ -170,6 +170,11 @@ def test_a_list_takes_a_split_where_one_entry_has_it(write):
 def test_a_setting_without_an_effect_is_refused(write, settings):
     write("a.jsonl", {"answer": "é"})
     assert advised("Unset it", *shlex.split(settings))[0] == ["é"]
+
+
+def test_a_file_without_splits_is_the_training_split(write):
+    write("a.jsonl")
+    assert read("data.path=a.jsonl", "data.split=train") == (["a.jsonl"], [])
 
 
 def test_names_joined_by_a_comma_are_offered_as_a_list(write):

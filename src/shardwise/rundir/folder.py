@@ -32,13 +32,6 @@ OWN_NAMES = (
     *("sweep.json", "results.csv"),
 )
 
-# All that a run or a sweep writes at the top of its folder.
-OWN_NAMES = (
-    *("config.yaml", "run.json", "lock.json", "metrics.jsonl", "samples.json", "results.csv", "sweep.json"),
-    *("report.html", "stop", "launch", "logs", "checkpoints", "skeleton", "tokens", "model", "exports", "profile"),
-    "trackers",
-)
-
 
 @dataclass(frozen=True)
 class RunFolder:

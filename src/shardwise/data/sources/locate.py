@@ -82,6 +82,8 @@ class Located:
             return {splits.canonical(splits.choose(request, marked))}
         if self.split:
             splits.choose(request, [self.split])
+        if request.key == "path" and wanted == splits.TRAIN:  # as in `datasets`, unmarked rows are the training split
+            return set()
         if not any(other.on_hub or locate_on_disk(other)._has_split for other in request.sharing("split")):
             raise request.without_effect("split", "has no column or file name that says which split a row is in")
         return set()
