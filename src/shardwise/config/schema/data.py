@@ -13,6 +13,10 @@ class Columns(Section):
     text: str | None = Field(None, description="The column with raw text to learn.")
     messages: str | None = Field(None, description="The column with a whole conversation.")
     system: str | None = Field(None, description="The column with the system prompt.")
+    label: str | None = Field(
+        None, description="Train only on good replies: a yes-or-no column, or a test such as `rating>=4`."
+    )
+    ignore: str | None = Field(None, description="Columns and message keys to disregard, as `a,b`.")
 
 
 class Source(Section):
