@@ -3,6 +3,7 @@ import pytest
 from shardwise.config import compose
 from shardwise.data.prepare import prepare
 from shardwise.errors import UserError
+from tests.data.advice import check_labels, follow
 from tests.data.toys import save_tokenizer
 
 
@@ -12,10 +13,11 @@ def chatml_model(tmp_path_factory):
 
 
 class Bench:
-    """Writes a data file and prepares it, as the commands do."""
+    """Writes a data file and prepares it, as the commands do. The advice of every refusal is pasted and checked."""
 
     def __init__(self, folder, model):
         self.folder, self.model = folder, model
+        self.advised = []  # what the advice of the last refusal prepared
 
     def write(self, name, content):
         path = self.folder / name
@@ -30,7 +32,17 @@ class Bench:
         return self.prepare_path(self.write(name, content), *settings)
 
     def prepare_path(self, path, *settings):
-        return prepare(self.config(path, *settings))
+        config = self.config(path, *settings)
+        try:
+            return prepare(config)
+        except UserError as error:
+            typed = {"model.name": self.model, "data.path": path, "data.max_length": config.data.max_length}
+            typed |= dict(setting.split("=", 1) for setting in settings)
+            typed = [f"{key}={value}" for key, value in typed.items()]
+            self.advised = follow(str(error), typed, lambda pasted: prepare(compose(None, pasted)))
+            for prepared in self.advised:
+                check_labels(prepared, str(error))
+            raise
 
     def refusal(self, content, *settings, name="data.jsonl"):
         with pytest.raises(UserError) as caught:

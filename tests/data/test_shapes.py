@@ -35,6 +35,11 @@ def parts(*pieces, key="text"):
         {" Question ": "Hi", "ANSWER": "Hello"},
         {"input": "Hi", "output": "Hello"},
         chat("Hi", "Hello"),
+        {"contents": [{"role": "user", "parts": [{"text": "Hi"}]}, {"role": "model", "parts": [{"text": "Hello"}]}]},
+        {"conversation": [{"human": "Hi", "assistant": "Hello"}]},
+        {"conversation": [{"system": "", "input": "Hi", "output": "Hello"}]},
+        {"dialog": [["Hi", "Hello"]]},
+        {"prompt": "Hi", "completion": f"Hello{END}\n"},
     ],
 )
 def test_every_shape_of_one_exchange_gives_the_same_example(bench, row):
@@ -104,7 +109,7 @@ def tool_row(arguments, **extra):
 
 
 def test_tool_arguments_in_every_form_and_type(bench):
-    rows = [tool_row({"a": 1.5}), tool_row('{"a": 1.5}', content=None), tool_row({"a": 1.5, "b": None}, content="")]
+    rows = [tool_row({"a": 1.5}), tool_row('{"a": 1.5}', content=None), tool_row({"a": 1.5}, content="")]
     prepared = bench.prepare(jsonl(*rows, tool_row({"a": "x"})), QWEN)
     call = '<tool_call>\n{"name": "add", "arguments": {"a": %s}}\n</tool_call>' + END
     assert trained(prepared) == [[call % value, f"Three{END}"] for value in ("1.5", "1.5", "1.5", '"x"')]
@@ -145,6 +150,13 @@ def weighted(*weights):
             2,
             "Good",
         ),
+        ({"chosen": chat("Hi", "Good", system="S"), "rejected": [], "prompt": "Hi"}, "preference pairs", 1, "Good"),
+        ({"conversations": chat("Hi"), "chosen": "Good", "rejected": "Bad"}, "preference pairs", 2, "Good"),
+        ({"prompt": "Hi", "chosen": "Good", "rejected": "Bad", "score_rejected": -1}, "preference pairs", 2, "Good"),
+        ({"log": chat("Hi", "Good"), "note": "x"}, "no known shape", 1, "Good"),
+        ({"request": {"messages": chat("Hi", "Good")}}, "no known shape", 1, "Good"),
+        ({"url": "x", "best_answer": "Good", "title": "Hi"}, "no known shape", 2, "Good"),
+        ({"question": "Hi", "answer": {"start": 3, "text": ["Good"]}}, "must be text", 1, "Good"),
         ({"problem": "1+1", "solution": "Add", "answer": "2"}, "several columns", 2, "2"),
         ({"messages": [*chat("a"), {"role": "assistant", "content": "b", "weight": 0.5}]}, "weight is 0.5", 1, "b"),
         (weighted(-1), "weight is -1", 1, "b"),
@@ -199,6 +211,15 @@ def test_text_is_never_left_out_silently(bench, row, note):
         (tool_row("{broken"), "not valid JSON"),
         ({"messages": chat(*["a"] * 2002)}, "limit of 2,000"),
         (tool_row(json.loads('{"a":' * 100 + "1" + "}" * 100)), "limit of 64"),
+        ({"content": "Hi", "role": "user"}, "the row is one message"),
+        ({"prompt": "Hi", "reply_a": "Bad", "reply_b": "Good", "winner": "b"}, "no known shape"),
+        ({"messages": chat("a", "b"), "chat_template_kwargs": {"tools": []}}, "cannot set tools"),
+        ({"input_ids": [1, 2], "loss_mask": [1, 2]}, "only 0 and 1"),
+        ({"input_ids": [1, 2, 3], "position_ids": [0, 1, 5]}, "skips positions"),
+        ({"input_ids": [1, 2, 3], "seq_lengths": [2, 2]}, "does not divide"),
+        ({"input_ids": [1, 2, 3, 4], "seq_lengths": [2, 2], "position_ids": [0, 1, 2, 0]}, "disagree"),
+        ({"input_ids": [1, 2, 3, 4], "part": [0, 0, 1, 1]}, "'part' could say"),
+        ({"input_ids": [1, 2, 3, 4], "starts": [0, 2]}, "'starts' could say"),
         ({"input_ids": [1, 99999]}, "outside the model's vocabulary"),
         ({"input_ids": [1, 2], "labels": [1]}, "must line up"),
         ({"input_ids": [1, 2.5]}, "whole numbers"),
@@ -240,3 +261,70 @@ def test_ready_tokens_keep_their_labels_and_lose_their_padding(bench):
         ([5, 6], [-100, 6]),
         ([5, 6, 7], [-100, -100, 7]),
     ]
+
+
+@pytest.mark.parametrize(
+    "packing",
+    [
+        {"position_ids": [0, 1, 2, 0, 1]},
+        {"position_ids": [0, 1, 2, 0, 1], "attention_mask": [1] * 5, "seq_lengths": [3, 2], "token_type_ids": [0] * 5},
+        {"seq_lengths": [3, 2]},
+        {"cu_seqlens": [0, 3, 5]},
+        {"attention_mask": [1, 1, 1, 2, 2]},
+        {"document_ids": [7, 7, 7, 9, 9]},
+        {"input_ids": [0, 5, 6, 7, 8, 9], "attention_mask": [0, 1, 1, 1, 1, 1], "seq_lengths": [3, 2]},
+        {"input_ids": [0, 5, 6, 7, 8, 9], "attention_mask": [0, 1, 1, 1, 1, 1], "seq_lengths": [4, 2]},
+        {"input_ids": [5, 6, 7, 8, 9, 0, 0], "position_ids": [0, 1, 2, 0, 1, 0, 0]},
+    ],
+)
+def test_a_packed_row_is_its_examples(bench, packing):
+    store = bench.prepare(jsonl({"input_ids": [5, 6, 7, 8, 9]} | packing)).tokens.train
+    assert [[(tokens.tolist(), labels.tolist()) for tokens, labels in store[index]] for index in range(len(store))] == [
+        [([5, 6, 7], [-100, 6, 7])],
+        [([8, 9], [-100, 9])],
+    ]
+
+
+@pytest.mark.parametrize("end", [f"{END}\n", END, "</s>\n"])
+def test_text_that_is_templated_already_gets_no_second_end(bench, end):
+    prepared = bench.prepare(jsonl({"text": f"Hi{end}"}))
+    assert texts(prepared) == [f"<s>Hi{end.strip()}"]
+    assert prepared.tokens.train.tokens[-1] == prepared.end_token_ids[0]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"systemInstruction": {"parts": [{"text": "S"}]}, "contents": chat([{"text": "a"}], [{"text": "b"}])},
+        {"schemaVersion": "1", "system": [{"text": "S"}], "messages": chat([{"text": "a"}], [{"text": "b"}])},
+        {"chosen": (good := chat("a", "b", system="S")), "rejected": chat("a", "Bad"), "messages": good},
+    ],
+)
+def test_other_services_conversations(bench, row):
+    assert texts(bench.prepare(jsonl(row))) == [rendered(("system", "S"), ("user", "a"), ("assistant", "b"))]
+
+
+@pytest.mark.parametrize(
+    ("row", "setting", "cause"),
+    [
+        ({"text": "a b"}, "data.system=S", "data.system applies to conversations"),
+        ({"input_ids": [1, 2]}, "data.system=S", "data.system applies to conversations"),
+        ({"input_ids": [1, 2]}, "data.columns.system=x", "data.columns.system applies to conversations"),
+        ({"text": "a b"}, "data.train_on=last_reply", "data.train_on applies to conversations"),
+        ({"input_ids": [1, 2, 3], "labels": [-100, -100, 3]}, "data.train_on=all", "leave some out"),
+        ({"prompt": chat("a", "b", "c"), "completion": "d"}, "data.train_on=all", "not trained"),
+        ({"prompt": "a", "completion": "b"}, "data.columns.system=persona", "'persona', which no row has"),
+        ({"prompt": "a", "completion": "b"}, "data.columns.prompt=prompt,titel", "'titel', which no row has"),
+        ({"prompt": "a", "completion": "b"}, "data.columns.label=ok", "'ok', which no row has"),
+        ({"prompt": "a", "completion": "b"}, "data.columns.ignore=ok", "'ok', which no row has"),
+        ({"a": chat("a", "b"), "b": chat("c", "d")}, "data.columns.messages=a,b", "names one column"),
+    ],
+)
+def test_a_setting_that_would_have_no_effect_is_refused(bench, row, setting, cause):
+    assert cause in bench.refusal(jsonl(row), setting)
+
+
+def test_a_setting_for_part_of_a_mixture_applies_there(bench):
+    prepared = bench.prepare(jsonl({"text": "One"}, {"prompt": "a", "completion": "b"}), "data.system=S")
+    assert texts(prepared) == ["<s>One</s>", rendered(("system", "S"), ("user", "a"), ("assistant", "b"))]
+    assert "data.system has no effect on raw text" in warned(prepared)

@@ -6,7 +6,8 @@ import re
 import pytest
 
 from shardwise.config.schema.data import Data
-from shardwise.data.chat import prompt_ids, stable_template
+from shardwise.data import labels as labelling
+from shardwise.data.chat import Template, prompt_ids, stable_template
 from shardwise.data.labels import ChatLabeller
 from shardwise.data.rows import RowError
 from shardwise.data.shapes.messages import Conversation
@@ -43,10 +44,10 @@ def tokenizer_for(name, family="byte_level"):
     return make_tokenizer(family, source, sorted(set(MARKERS.findall(source or ""))))
 
 
-def label(tokenizer, messages):
-    conversation, notes = Conversation(), set()
+def label(tokenizer, messages, arguments=None, **settings):
+    conversation, notes = Conversation(template_arguments=arguments or {}), set()
     conversation.extend(messages, notes, weighted=True)
-    return ChatLabeller(tokenizer, Data(), []).label(conversation, notes), " ".join(notes)
+    return ChatLabeller(tokenizer, Data(**settings), []).label(conversation, notes), " ".join(notes)
 
 
 def check_prompts(tokenizer, messages, example):
@@ -153,6 +154,58 @@ def test_the_reasoning_of_every_turn_is_trained(name, opening, inline):
         f"{opening}Why {word}\n</think>\n\n{word}" for word in ("One", "Two")
     ]
     assert not notes
+
+
+@pytest.mark.parametrize("name", ["qwen3_8", "gptoss", "glm5"])
+@pytest.mark.parametrize("thought", ["Why", ""])
+def test_inline_reasoning_is_trained_as_reasoning_content_is(name, thought):
+    tokenizer, apart = tokenizer_for(name), chat("a", "One", "b", "Two")
+    inline = chat("a", f"<think>\n{thought}\n</think>\n\nOne", "b", f"<think>{thought}</think>Two")
+    for message in apart[1::2]:
+        message["reasoning_content"] = thought
+    expected = turns(label(tokenizer, apart)[0])
+    assert turns(label(tokenizer, inline)[0]) == expected
+    assert prompt_ids(tokenizer, inline[:3]) == expected[1][0]
+
+
+def test_a_template_with_no_place_for_reasoning_keeps_the_tags():
+    tokenizer = tokenizer_for("llama3")
+    example, _ = label(tokenizer, chat("a", "<think>Why</think>One"))
+    assert decoded_turns(example, tokenizer)[0][1] == "<think>Why</think>One<|eot_id|>"
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_8"])
+def test_a_rows_template_arguments_apply(name):
+    tokenizer = tokenizer_for(name)
+    example, notes = label(tokenizer, chat("a", "One", "b", "Two"), {"enable_thinking": False, "colour": 1})
+    decoded = decoded_turns(example, tokenizer)
+    assert [labels for _, labels in decoded] == ["One<|im_end|>", "Two<|im_end|>"]
+    assert all(prompt.endswith("<think>\n\n</think>\n\n") for prompt, _ in decoded)
+    assert "no argument 'colour'" in notes
+
+
+@pytest.mark.parametrize("overflow", [None, "drop", "truncate"])
+def test_a_very_long_conversation_is_rendered_only_a_few_times(monkeypatch, overflow):
+    tokenizer, renders, render = tokenizer_for("qwen3"), [], Template.render
+    monkeypatch.setattr(Template, "render", lambda *given, **named: renders.append(1) or render(*given, **named))
+    if overflow:
+        example, _ = label(tokenizer, chat(*"ab" * 1000), max_length=100, overflow=overflow)
+        assert len(example[-1].tokens) > 10_000
+    else:
+        with pytest.raises(RowError, match="1,000 replies, which is more than the limit of 500"):
+            label(tokenizer, chat(*"ab" * 1000))
+    assert len(renders) < 50
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen2_5"])
+def test_skipping_turns_changes_no_label_that_is_kept(monkeypatch, name):
+    def kept():
+        example, _ = label(tokenizer_for(name), chat(*"ab" * 30), max_length=300, overflow="truncate")
+        return turns([(tokens[:300], labels[:300]) for tokens, labels in example]), len(example[-1].tokens)
+
+    every_turn = kept()
+    monkeypatch.setattr(labelling, "_MANY_TURNS", 5)
+    assert kept() == every_turn
 
 
 def test_dropped_reasoning_and_text_beside_a_call_are_reported():

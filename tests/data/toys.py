@@ -12,6 +12,7 @@ from shardwise.data.store import NO_LABEL
 
 STOCK = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 FAMILIES = ("byte_level", "sentencepiece", "sentencepiece_legacy")
+BAD = "Bad"  # every reply that a test marks as bad holds this word
 
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m['role'] + '\\n' + m['content'] + '<|im_end|>\\n' }}{% endfor %}"

@@ -1,6 +1,7 @@
 """Files become a folder of prepared data: `train/`, `eval/`, `tokenizer/` and a summary."""
 
 import hashlib
+import math
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from shardwise.config import Config
 from shardwise.config.schema.data import Data
 from shardwise.data import selection
 from shardwise.data.chat import stable_template
+from shardwise.data.ledger import WHOLE, Ledger
 from shardwise.data.model_files import configured_end_ids, has_tokenizer
 from shardwise.data.progress import Progress
 from shardwise.data.rows import Row, counted
@@ -23,10 +25,13 @@ from shardwise.data.sources.read import read_rows
 from shardwise.data.store import NO_LABEL, Example, TokenData, TokenStore, write_store
 from shardwise.data.summary import Summary, preview
 from shardwise.data.tokenise import Tally, Tokeniser
+from shardwise.data.unused import unused_setting
 from shardwise.errors import UserError
 
 PREVIEWED = 5
 _MOST_DROPPED = 0.1
+# In characters: from what length a text gives its tail to the held-out share, among many rows and among few.
+_BOOK, _PAGE = 100_000, 1_000
 
 
 @dataclass
@@ -38,6 +43,7 @@ class _Side:
     tally: Tally = field(default_factory=Tally)
     ends: list[int] = field(default_factory=list)  # of each source's examples
     hash_bytes: bytearray = field(default_factory=bytearray)
+    ledger: Ledger = field(default_factory=Ledger)
 
     @property
     def hashes(self) -> selection.Hashes:
@@ -49,26 +55,44 @@ class _Side:
         return [selection.repeat(part[available[part]], weight) for part, weight in zip(parts, weights, strict=True)]
 
 
-def build(config: Config, sources: list[Located], model_folder: Path, folder: Path) -> Summary:
-    data, tokeniser = config.data, Tokeniser(config, model_folder)
-    train, held_out = (_Side(key, [s for s in sources if s.request.key == key]) for key in ("path", "eval_path"))
-    warnings = []
-    for side, name in ((train, "train"), (held_out, "eval")):
-        if side.sources:
-            write_store(folder / name, _examples(side, data, tokeniser))
-            warnings += side.tally.notes.sentences()
-    longest = max(train.tally.longest, held_out.tally.longest)
-    warnings += [warning for side in (train, held_out) if side.sources for warning in _judge(side, data, longest)]
+def build(
+    config: Config, sources: list[Located], model_folder: Path, folder: Path, hold_out_by_tokens: bool = False
+) -> Summary:
+    """`hold_out_by_tokens` is for a run that began when tokens chose the held-out examples.
 
-    held = (
-        selection.hold_out(train.hashes, data.eval_fraction) if data.eval_fraction else np.zeros(train.tally.kept, bool)
-    )
+    Such a run cannot change its settings, so what would refuse a new one only warns.
+    """
+    data, tokeniser = config.data, Tokeniser(config, model_folder)
+    if data.eval_fraction and not hold_out_by_tokens:
+        train = _tokenise_for_holding_out(sources, data, tokeniser, folder / "train")
+    else:
+        train = _tokenise("path", sources, data, tokeniser, folder / "train")
+    held_out = _tokenise("eval_path", sources, data, tokeniser, folder / "eval")
+    sides = [side for side in (train, held_out) if side.sources]
+    if (warnings := _doubts(sides, data)) and not hold_out_by_tokens:
+        raise UserError(warnings[0])
+    warnings += [note for side in sides for note in side.tally.notes.sentences() + side.tally.marks.notes()]
+    if data.system and not any(("system", "") in side.tally.used for side in sides):
+        warnings.append("data.system is for rows without a system prompt, and every conversation has its own.")
+    longest = max(train.tally.longest, held_out.tally.longest)
+    warnings += [warning for side in sides for warning in _judge(side, data, longest)]
+
+    held, held_too_long = np.zeros(train.tally.kept, bool), 0
+    if data.eval_fraction and hold_out_by_tokens:
+        held = selection.hold_out(train.hashes[:, 0], data.eval_fraction)
+    elif data.eval_fraction:
+        held, held_too_long = _held_out_rows(train, data)
+    evaluated, eval_order = train, np.flatnonzero(held)
     if held.any():
-        _copy(folder / "train", np.flatnonzero(held), folder / "eval")
+        _copy(folder / "train", eval_order, folder / "eval")
     elif held_out.sources:
-        _keep(folder / "eval", np.concatenate(held_out.mix(np.ones(held_out.tally.kept, bool))))
+        evaluated, eval_order = held_out, np.concatenate(held_out.mix(np.ones(held_out.tally.kept, bool)))
+        _keep(folder / "eval", eval_order)
     mixed = train.mix(~held)
     _keep(folder / "train", order := np.concatenate(mixed))
+    for name, side, examples in (("train", train, order), ("eval", evaluated, eval_order)):
+        if len(examples):
+            side.ledger.places.write(folder / name, side.ledger.rows(examples))
 
     trained_hashes = train.hashes[np.unique(order)]
     repeated = selection.duplicates(trained_hashes)
@@ -79,7 +103,7 @@ def build(config: Config, sources: list[Located], model_folder: Path, folder: Pa
             tokenizer.chat_template = stable_template(tokenizer)
         tokenizer.save_pretrained(folder / "tokenizer")
     tokens = TokenData.open(folder)
-    stores = [tokens.train] if tokens.eval is None else [tokens.train, tokens.eval]
+    fingerprints = [store.fingerprint() for store in (tokens.train, tokens.eval) if store is not None]
     eos = [] if tokenizer is None or tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     return Summary(
         examples=len(tokens.train),
@@ -92,16 +116,56 @@ def build(config: Config, sources: list[Located], model_folder: Path, folder: Pa
         longest=train.tally.longest,
         duplicates=repeated,
         eval_examples=len(tokens.eval or ()),
-        eval_dropped=held_out.tally.lost + held_out.tally.skipped,
+        eval_dropped=held_out.tally.lost + held_out.tally.skipped + held_too_long,
         eval_overlap=same,
         shapes=train.tally.shapes,
         sources=[(located.request.source.path, len(part)) for located, part in zip(train.sources, mixed, strict=True)],
-        fingerprint=hashlib.sha256(" ".join(store.fingerprint() for store in stores).encode()).hexdigest()[:16],
+        fingerprint=hashlib.sha256(" ".join(fingerprints).encode()).hexdigest()[:16],
         end_token_ids=list(dict.fromkeys([*sorted(train.tally.end_ids), *eos, *configured_end_ids(model_folder)])),
         special_tokens=_special_tokens(folder / "train" / "tokens.bin", tokenizer),
         warnings=warnings + selection.describe_repeats(repeated, same, same_prompt),
         preview=[preview(tokens.train[index], tokenizer) for index in range(min(PREVIEWED, len(tokens.train)))],
+        train_fingerprint=fingerprints[0],
+        eval_rows=evaluated.ledger.digest(eval_order) if len(eval_order) else None,
     )
+
+
+def _tokenise(key: str, sources: list[Located], data: Data, tokeniser: Tokeniser, folder: Path) -> _Side:
+    side = _Side(key, [located for located in sources if located.request.key == key])
+    if side.sources:
+        write_store(folder, _examples(side, data, tokeniser))
+    return side
+
+
+def _tokenise_for_holding_out(sources: list[Located], data: Data, tokeniser: Tokeniser, folder: Path) -> _Side:
+    """Whole rows are held out where there are enough of them. A book, or one of a few texts, gives its tail."""
+    tokeniser.tail_from = _BOOK
+    side = _tokenise("path", sources, data, tokeniser, folder)
+    rows = len(np.unique(side.ledger.column("key")))
+    if RAW_TEXT in side.tally.shapes and (side.ledger.column("part") == WHOLE).all() and rows * data.eval_fraction < 1:
+        tokeniser.tail_from = _PAGE if rows > 1 else 0
+        side = _tokenise("path", sources, data, tokeniser, folder)
+    tokeniser.tail_from = math.inf
+    return side
+
+
+def _doubts(sides: list[_Side], data: Data) -> list[str]:
+    """What could make the labels other than the user meant."""
+    found = [side.tally.marks.problem(data.columns.label) for side in sides]
+    if any(side.tally.shapes for side in sides):
+        found.insert(0, unused_setting(data, {each for side in sides for each in side.tally.used}))
+    return list(filter(None, found))
+
+
+def _held_out_rows(train: _Side, data: Data) -> tuple[NDArray[np.bool_], int]:
+    """Whether each example is held out, and how many more would be but are too long."""
+    rows, examples = selection.hold_out_rows(train.ledger, data.eval_fraction), train.ledger.column("examples")
+    held = np.repeat(rows, examples)
+    if held.all() or not held.any():
+        side = "leaves for training" if held.any() else "holds out"
+        fix = f"data.max_length={train.tally.longest} keeps them" if train.tally.lost else "Add more data"
+        raise UserError(f"Every row that data.eval_fraction {side} is dropped. {fix}.")
+    return held, int((examples[rows] == 0).sum())
 
 
 def _examples(side: _Side, data: Data, tokeniser: Tokeniser) -> Iterator[Example]:
@@ -123,9 +187,12 @@ def _examples(side: _Side, data: Data, tokeniser: Tokeniser) -> Iterator[Example
             for chunk in tokeniser.chunks(rows(located)):
                 side.tally.merge(chunk.tally)
                 side.hash_bytes += chunk.hashes
+                for where, entry in chunk.entries:
+                    side.ledger.add(where, entry)
                 progress.reach(chunk.progress, side.tally.kept)
                 yield from chunk.examples()
             side.ends.append(side.tally.kept)
+            side.tally.marks.end_source()
 
 
 def _judge(side: _Side, data: Data, longest: int) -> list[str]:

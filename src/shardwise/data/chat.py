@@ -1,6 +1,9 @@
 """The model's tokenizer and chat template, as training and inference both use them."""
 
+import copy
 import datetime
+import re
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +26,11 @@ SYSTEM_INTO_USER = (
     "{%- set messages = [{'role': 'user', 'content': messages[0]['content'] + '\\n\\n' + messages[1]['content']}]"
     " + messages[2:] -%}{%- endif -%}\n"
 )
+_RESULT = re.compile(r"\s*<tool_response>(.*)</tool_response>\s*", re.DOTALL)
+_RESERVED = (
+    *("messages", "conversations", "tools", "chat_template"),
+    *("add_generation_prompt", "continue_final_message", "return_assistant_tokens_mask"),
+)
 
 
 def prompt_ids(tokenizer: Any, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None = None) -> list[int]:
@@ -30,7 +38,8 @@ def prompt_ids(tokenizer: Any, messages: list[dict[str, Any]], tools: list[dict[
     conversation = Conversation()
     try:
         conversation.extend(messages, set(), weighted=False)
-        text = Template(tokenizer, stable_template(tokenizer)).render(conversation.messages, tools, prompt=True)
+        template = Template(tokenizer, stable_template(tokenizer))
+        text = template.render(list(map(template.without_own_markup, conversation.messages)), tools, prompt=True)
     except RowError as error:
         raise UserError(f"Cannot build a prompt: {error}") from None
     return tokenizer.encode(text, add_special_tokens=False, verbose=False)
@@ -57,12 +66,46 @@ class Template:
         from transformers.utils.chat_template_utils import render_jinja_template
 
         self.source = source
-        self._render, self._special_tokens = render_jinja_template, dict(tokenizer.special_tokens_map)
+        self._render, self._variables = render_jinja_template, dict(tokenizer.special_tokens_map)
+
+    def with_arguments(self, arguments: dict[str, Any], notes: set[str]) -> "Template":
+        """As a row's `chat_template_kwargs` ask."""
+        for name in arguments:
+            if name in _RESERVED:
+                raise RowError(f"chat_template_kwargs cannot set {name}, which training decides. Take it out.")
+            if name not in self.source:
+                notes.add(f"the chat template has no argument {name!r}, which the row gives it.")
+        changed = copy.copy(self)
+        changed._variables = self._variables | arguments
+        return changed
+
+    def without_own_markup(self, message: Message) -> Message:
+        """Tags in a message that the template would write a second time."""
+        content = message["content"]
+        if message["role"] == "tool" and "tool_response" in self.source and (inner := _RESULT.fullmatch(content)):
+            return message | {"content": inner[1].strip("\n")}
+        if message["role"] == "assistant" and "</think>" in content and "reasoning_content" not in message:
+            thought, _, rest = content.partition("</think>")
+            if (thought.lstrip().startswith("<think>") or thought.endswith("\n")) and self._needs_reasoning_apart:
+                reasoning = thought.strip().removeprefix("<think>").strip()
+                return message | {"content": rest.lstrip()} | ({"reasoning_content": reasoning} if reasoning else {})
+        return message
+
+    @cached_property
+    def _needs_reasoning_apart(self) -> bool:
+        """It has a place for `reasoning_content`, and does not take `<think>` tags for that."""
+        ask, reply = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}
+        try:
+            apart = self.render([ask, reply | {"reasoning_content": "THOUGHT-PROBE"}])
+            inline = self.render([ask, reply | {"content": "<think>\nTHOUGHT-PROBE\n</think>\n\nHi"}])
+        except RowError:
+            return False
+        return "THOUGHT-PROBE" in apart and re.findall(r"\S", apart) != re.findall(r"\S", inline)
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
         try:
             rendered, _ = self._render(
-                [messages], tools, chat_template=self.source, add_generation_prompt=prompt, **self._special_tokens
+                [messages], tools, chat_template=self.source, add_generation_prompt=prompt, **self._variables
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise RowError(

@@ -6,6 +6,8 @@ token. A turn whose prompt continues the sequence so far is added to it; any oth
 
 import json
 import re
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,11 @@ from shardwise.data.rows import RowError, TextBlock, excerpt
 from shardwise.data.shapes.messages import Conversation, Message, with_short_call_ids
 from shardwise.data.store import NO_LABEL, Example, TokenSequence
 
+# Each turn is rendered with all that came before it, so the work grows with the square of their number.
+MAX_SEQUENCES = 500
+_MANY_TURNS = 100
+_TRIAL_TURNS = 10
+
 
 class NothingToTrain(Exception):
     """Why a row is passed over."""
@@ -25,14 +32,16 @@ class NothingToTrain(Exception):
 
 class ChatLabeller:
     def __init__(self, tokenizer: Any, data: Data, stop_ids: list[int]) -> None:
-        self._train_on = data.train_on
+        self._data, self._train_on = data, data.train_on
         self._is_plain = not tokenizer.chat_template
         self._template = Template(tokenizer, stable_template(tokenizer))
         self._encoder = Encoder(tokenizer, sample := sample_conversation(self._template))
         stops = {tokenizer.eos_token, *(t.content for i, t in tokenizer.added_tokens_decoder.items() if i in stop_ids)}
-        self._replies = Replies(self._template, self._encoder.added, stops, tokenizer.eos_token)
+        self._replies_of = partial(Replies, added=self._encoder.added, stops=stops, eos=tokenizer.eos_token)
+        self._replies = self._replies_of(self._template)
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         self._control = any_of(special & {*self._encoder.added.findall(sample), tokenizer.eos_token})
+        self.end = self._replies.end
         self.end_ids: set[int] = set()
 
     def label(self, conversation: Conversation, notes: set[str]) -> Example:
@@ -45,29 +54,67 @@ class ChatLabeller:
         return self._label(with_short_call_ids(conversation), notes)
 
     def _label(self, conversation: Conversation, notes: set[str]) -> Example:
-        messages, tools = conversation.messages, conversation.tools
+        template, replies = self._template, self._replies
+        if conversation.template_arguments:
+            template = template.with_arguments(conversation.template_arguments, notes)
+            replies = self._replies_of(template)
+        messages = [self._without_end(self._template.without_own_markup(message)) for message in conversation.messages]
+        conversation = replace(conversation, messages=messages)
         trained = self._trained_replies(conversation, notes)
+        sequences = self._sequences(conversation, trained, replies, notes)
+        ends_trained = trained[-1:] == [len(messages) - 1]
+        if self._train_on == "all":
+            if not ends_trained:
+                text = template.render(messages, conversation.tools)
+                _check_prompt(messages, conversation.tools, text, notes)
+                sequences = [(self._encoder.encode(text), [])]
+            sequences = [(tokens, tokens) for tokens, _ in sequences]
+        elif not ends_trained:
+            notes.add("the messages after the last trained reply are left out, as nothing is learned from them.")
+        self._note_surprises(messages, notes)
+        return [_sequence(tokens, labels) for tokens, labels in sequences]
+
+    def _sequences(
+        self, conversation: Conversation, trained: list[int], replies: Replies, notes: set[str]
+    ) -> list[tuple[list[int], list[int]]]:
+        messages, tools, limit = conversation.messages, conversation.tools, self._data.max_length
+        # A long conversation is not rendered turn by turn past the point where it will be dropped or cut.
+        last_prompt = 0
+        if len(trained) > _MANY_TURNS:
+            last_prompt = len(
+                self._encoder.encode(replies.turn(messages[: trained[-1]], messages[trained[-1]], tools)[0])
+            )
+        may_overflow = last_prompt >= limit and self._data.overflow in ("drop", "truncate")
         sequences: list[tuple[list[int], list[int]]] = []
-        seen = 0
-        for index in trained:
-            prompt, reply = self._replies.turn(messages[:index], messages[index], tools)
+        seen, is_past_limit = 0, False
+        for turn, index in enumerate(trained, 1):
+            if is_past_limit and index != trained[-1]:
+                continue
+            prompt, reply = replies.turn(messages[:index], messages[index], tools)
             _check_prompt(messages[seen:index], None if seen else tools, prompt, notes)
             _check_reply(messages[index], reply, notes)
-            seen = index + 1
             before, after = self._encoder.prompt_and_reply(prompt, reply)
             self.end_ids.add(after[-1])
             labels = sequences.pop()[1] if sequences and _continues(sequences[-1][0], before) else []
             sequences.append((before + after, labels + [NO_LABEL] * (len(before) - len(labels)) + after))
-        if self._train_on == "all":
-            if seen < len(messages):
-                text = self._template.render(messages, tools)
-                _check_prompt(messages, tools, text, notes)
-                sequences = [(self._encoder.encode(text), [])]
-            sequences = [(tokens, tokens) for tokens, _ in sequences]
-        elif seen < len(messages):
-            notes.add("the messages after the last trained reply are left out, as nothing is learned from them.")
-        self._note_surprises(messages, notes)
-        return [_sequence(tokens, labels) for tokens, labels in sequences]
+            all_split = len(sequences) == turn == _TRIAL_TURNS and not may_overflow
+            if (len(trained) if all_split else len(sequences)) > MAX_SEQUENCES:
+                raise RowError(
+                    f"this chat template needs a sequence for each of the row's {len(trained):,} replies, which is "
+                    f"more than the limit of {MAX_SEQUENCES}. Split the row."
+                )
+            if last_prompt >= limit and turn >= _TRIAL_TURNS:
+                # A prompt can shrink when a user speaks, as templates then drop reasoning, but not below the last such.
+                is_cut = len(before) >= limit and messages[index - 1]["role"] == "user"
+                is_past_limit = is_cut or self._data.overflow != "truncate"
+            seen = index + 1
+        return sequences
+
+    def _without_end(self, message: Message) -> Message:
+        """A reply that spells out its end token gets no second one."""
+        if message["role"] == "assistant" and (content := message["content"].rstrip()).endswith(self.end):
+            return message | {"content": content.removesuffix(self.end)}
+        return message
 
     def _trained_replies(self, conversation: Conversation, notes: set[str]) -> list[int]:
         messages = conversation.messages
@@ -75,15 +122,15 @@ class ChatLabeller:
         if self._train_on == "all":
             if conversation.untrained.intersection(replies):
                 raise RowError(
-                    "data.train_on=all trains every token, but this row marks a reply as not trained. "
-                    "Set data.train_on=replies, or data.message_weights=ignore."
+                    "data.train_on asks for every token, but this row marks a reply as not trained. "
+                    "Set data.train_on=replies."
                 )
             if not any(map(_says_something, messages)):
                 raise NothingToTrain("it is empty")
             return [index for index in replies[-1:] if index and index == len(messages) - 1]
         wanted = [index for index in replies if index not in conversation.untrained]
         if not wanted:
-            raise NothingToTrain("every reply has weight 0" if replies else "it has no reply")
+            raise NothingToTrain("every reply has weight 0, or is marked as bad" if replies else "it has no reply")
         wanted = wanted[-1:] if self._train_on == "last_reply" else wanted
         asked = next((i for i, m in enumerate(messages) if m["role"] != "assistant" and _says_something(m)), wanted[-1])
         trained = [index for index in wanted if index > asked and _says_something(messages[index])]
@@ -109,19 +156,27 @@ class ChatLabeller:
 
 
 class TextLabeller:
-    def __init__(self, tokenizer: Any, data: Data) -> None:
+    def __init__(self, tokenizer: Any, data: Data, end_ids: list[int]) -> None:
+        """`end_ids` are the tokens besides EOS that end generation."""
         self._encoder, self._length, self._eos = Encoder(tokenizer, ""), data.max_length, tokenizer.eos_token_id
         bos = tokenizer.bos_token_id
         self._start = [bos] if bos is not None and tokenizer.encode("a")[:1] == [bos] else []
+        added = tokenizer.added_tokens_decoder
+        self._ends = {added[index].content: index for index in (self._eos, *end_ids) if index in added}
+        self.end_ids: set[int] = set()
 
     def label(self, block: TextBlock) -> list[Example]:
-        """Pieces of at most `data.max_length`, each an example. Text that spells out BOS or EOS gets no second one."""
+        """Pieces of at most `data.max_length`, each an example. A spelled-out BOS or end token is not doubled."""
         if not block.text.strip():
             raise NothingToTrain("the text is empty")
-        ids = self._encoder.whole(block.text)
+        bare = block.text.rstrip()
+        end = next((index for text, index in self._ends.items() if block.ends and bare.endswith(text)), None)
+        ids = self._encoder.whole(block.text if end is None else bare)
         if self._start and ids[:1] == self._start:
             ids = ids[1:]
-        if block.ends and self._eos is not None and ids[-1:] != [self._eos]:
+        if end is not None:
+            self.end_ids.add(end)
+        elif block.ends and self._eos is not None and ids[-1:] != [self._eos]:
             ids.append(self._eos)
         starts = list(range(0, len(ids), self._length - len(self._start)))
         if not self._start and len(starts) > 1 and starts[-1] == len(ids) - 1:

@@ -5,6 +5,9 @@ several. `labels[i]` is the token to predict *at* position i from those before i
 """
 
 import hashlib
+import json
+import re
+from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +19,7 @@ from numpy.typing import NDArray
 NO_LABEL = -100
 
 _FILES = {"tokens": np.int32, "labels": np.int32, "sequence_ends": np.int64, "example_ends": np.int64}
+_PLACE = re.compile(r"(.*?)(?:, line ([1-9]\d*))?(?:, row ([1-9]\d*))?", re.DOTALL)
 
 
 class TokenSequence(NamedTuple):
@@ -46,6 +50,15 @@ class TokenStore:
     def sequence_lengths(self) -> NDArray[np.int64]:
         return np.diff(self.sequence_ends, prepend=0)
 
+    def origin(self, index: int) -> str | None:
+        """The example's place in the user's data, as "FILE, line N". None where the folder has no record of it."""
+        try:
+            files = json.loads((self.folder / "origins.json").read_bytes())
+            file, line, row = _map(self.folder / "origins.bin", np.uint32).reshape(-1, 3)[index].tolist()
+        except FileNotFoundError:
+            return None
+        return files[file] + f", line {line}" * bool(line) + f", row {row}" * bool(row)
+
     def fingerprint(self) -> str:
         """Depends on the tokens and labels alone, not on where they came from."""
         digest = hashlib.sha256()
@@ -69,6 +82,23 @@ def write_store(folder: Path, examples: Iterable[Example]) -> TokenStore:
     np.asarray(sequence_ends, np.int64).tofile(folder / "sequence_ends.bin")
     np.asarray(example_ends, np.int64).tofile(folder / "example_ends.bin")
     return TokenStore(folder)
+
+
+class Places:
+    """Places in the user's data, as three numbers each: the file, and the line and the row, or 0 for none."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, int] = {}
+        self._numbers = array("I")
+
+    def add(self, where: str) -> None:
+        file, line, row = _PLACE.fullmatch(where).groups("0")  # type: ignore[union-attr]
+        self._numbers.extend((self._files.setdefault(file, len(self._files)), int(line), int(row)))
+
+    def write(self, folder: Path, order: NDArray[np.int64]) -> None:
+        """`order` has the place of each example of the store in `folder`."""
+        (folder / "origins.json").write_text(json.dumps(list(self._files)))
+        np.frombuffer(self._numbers, np.uint32).reshape(-1, 3)[order].tofile(folder / "origins.bin")
 
 
 @dataclass(frozen=True)

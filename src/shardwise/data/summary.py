@@ -35,6 +35,9 @@ class Summary(BaseModel):
     special_tokens: dict[int, str]  # those that the training data holds
     warnings: list[str]
     preview: list[list[list[Span]]]  # examples, their sequences, their spans
+    # None in a folder that was written before these were recorded.
+    train_fingerprint: str | None = None
+    eval_rows: str | None = None  # equal where evaluation losses are over the same rows; None without any
 
 
 def preview(example: Example, tokenizer: Any) -> list[list[Span]]:

@@ -1,6 +1,7 @@
 """Rows become examples, a chunk at a time, on every core that this process may use."""
 
 import hashlib
+import math
 import multiprocessing
 import os
 import signal
@@ -9,6 +10,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice
@@ -20,10 +22,14 @@ import numpy as np
 
 from shardwise.config import Config
 from shardwise.data.labels import ChatLabeller, NothingToTrain, TextLabeller
+from shardwise.data.ledger import HEAD, TAIL, WHOLE, Entry, row_key, short_hash
 from shardwise.data.model_files import configured_end_ids, has_tokenizer, load_tokenizer, read_model_json
 from shardwise.data.rows import TOO_DEEP, Notes, Row, RowError, TextBlock
-from shardwise.data.shapes.convert import Content, convert
+from shardwise.data.selection import head_and_tail
+from shardwise.data.shapes.convert import Content, LeftOut, convert
+from shardwise.data.shapes.marks import Marks
 from shardwise.data.shapes.messages import Conversation
+from shardwise.data.shapes.screening import Findings
 from shardwise.data.store import NO_LABEL, Example, TokenSequence
 from shardwise.errors import RunError, UserError
 
@@ -45,6 +51,8 @@ class Tally:
     shapes: Counter[str] = field(default_factory=Counter)
     end_ids: set[int] = field(default_factory=set)
     notes: Notes = field(default_factory=Notes)
+    marks: Marks = field(default_factory=Marks)
+    used: set[tuple[str, str]] = field(default_factory=set)
 
     def merge(self, other: "Tally") -> None:
         self.kept += other.kept
@@ -56,6 +64,8 @@ class Tally:
         self.shapes += other.shapes
         self.end_ids |= other.end_ids
         self.notes.merge(other.notes)
+        self.marks.merge(other.marks)
+        self.used |= other.used
 
 
 @dataclass
@@ -68,6 +78,7 @@ class Chunk:
     labels: bytearray = field(default_factory=bytearray)
     lengths: list[list[int]] = field(default_factory=list)
     hashes: bytearray = field(default_factory=bytearray)  # two int64 an example: of all of it, and of its prompt
+    entries: list[tuple[str, Entry]] = field(default_factory=list)
 
     def add(self, example: Example) -> None:
         digest = hashlib.blake2b(digest_size=8)
@@ -100,6 +111,7 @@ class Tokeniser:
         self._config, self._data, self.model_folder = config, config.data, model_folder
         settings = read_model_json(model_folder / "config.json")
         self._vocabulary = (settings.get("text_config") or settings).get("vocab_size") or 2**31
+        self.tail_from = math.inf  # a text of this many characters has its tail held out
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -116,7 +128,10 @@ class Tokeniser:
 
     @cached_property
     def _text(self) -> TextLabeller:
-        return TextLabeller(self.tokenizer, self._data)
+        ends = configured_end_ids(self.model_folder)
+        with suppress(UserError):  # raw text needs no working template
+            ends += [index for index, t in self.tokenizer.added_tokens_decoder.items() if t.content == self._chat.end]
+        return TextLabeller(self.tokenizer, self._data, ends)
 
     def chunks(self, rows: Iterable[Row]) -> Iterator[Chunk]:
         """In the order of the rows, whatever the number of processes."""
@@ -132,19 +147,19 @@ class Tokeniser:
     def tokenise(self, rows: list[Row]) -> Chunk:
         chunk = Chunk(rows[-1].progress)
         for row in rows:
-            notes: set[str] = set()
+            found = Findings(row.where, chunk.tally.marks, chunk.tally.used)
             try:
-                for shape, content in convert(row.fields, self._data, self._vocabulary, notes):
+                for shape, content in convert(row.fields, self._data, self._vocabulary, found):
                     chunk.tally.shapes[shape] += 1
-                    try:
-                        for example in self._examples(content, chunk.tally, notes):
-                            self._fit(example, row.where, chunk)
-                    except NothingToTrain as reason:
-                        chunk.tally.skipped += 1
-                        notes.add(f"dropped, as {reason}.")
+                    for part, piece in self._parts(content):
+                        try:
+                            self._add(piece, part, chunk, found)
+                        except NothingToTrain as reason:
+                            chunk.tally.skipped += 1
+                            found.notes.add(f"dropped, as {reason}.")
             except (RowError, RecursionError) as error:
                 raise UserError(f"{row.where}: {error if isinstance(error, RowError) else TOO_DEEP}") from None
-            for note in sorted(notes):
+            for note in sorted(found.notes):
                 chunk.tally.notes.add(note, row.where)
         if chunk.tokens and (highest := np.frombuffer(chunk.tokens, np.int32).max()) >= self._vocabulary:
             raise UserError(
@@ -153,18 +168,49 @@ class Tokeniser:
             )
         return chunk
 
-    def _examples(self, content: Content, tally: Tally, notes: set[str]) -> list[Example]:
+    def _parts(self, content: Content) -> Iterable[tuple[int, Content]]:
+        if isinstance(content, TextBlock) and len(content.text) >= self.tail_from:
+            return zip((HEAD, TAIL), head_and_tail(content, self._data.eval_fraction), strict=True)
+        return [(WHOLE, content)]
+
+    def _add(self, content: Content, part: int, chunk: Chunk, found: Findings) -> None:
+        if isinstance(content, LeftOut):
+            raise NothingToTrain(content.reason)
+        extent, kept = self._extent(content), chunk.tally.kept
+        for whole in self._examples(content, chunk.tally, found.notes):
+            if example := self._fit(whole, found.where, chunk.tally):
+                chunk.add(example)
+            if example is not whole:
+                extent += b"cut" + b"".join(labels[labels != NO_LABEL].tobytes() for _, labels in example)
+        chunk.entries.append((found.where, Entry(row_key(content), short_hash(extent), part, chunk.tally.kept - kept)))
+
+    def _extent(self, content: Content) -> bytes:
+        """Which of a row has labels, unless it is truncated."""
+        if not isinstance(content, Conversation):
+            return content.labels.tobytes() if isinstance(content, TokenSequence) else b""
+        replies = (index for index, message in enumerate(content.messages) if message["role"] == "assistant")
+        trained = [number for number, index in enumerate(replies) if index not in content.untrained]
+        return str({"all": "all", "replies": trained, "last_reply": trained[-1:]}[self._data.train_on]).encode()
+
+    def _examples(
+        self, content: Conversation | TextBlock | TokenSequence, tally: Tally, notes: set[str]
+    ) -> list[Example]:
         if isinstance(content, Conversation):
             example = self._chat.label(content, notes)
             tally.end_ids |= self._chat.end_ids
             return [example]
-        examples = self._text.label(content) if isinstance(content, TextBlock) else [[content]]
+        if isinstance(content, TextBlock):
+            examples = self._text.label(content)
+            tally.end_ids |= self._text.end_ids
+        else:
+            examples = [[content]]
         if examples := [example for example in examples if _has_label(example[0])]:
             return examples
         raise NothingToTrain("no token has a label")
 
-    def _fit(self, example: Example, where: str, chunk: Chunk) -> None:
-        limit, tally = self._data.max_length, chunk.tally
+    def _fit(self, example: Example, where: str, tally: Tally) -> Example:
+        """The example itself, or what is left of it."""
+        limit = self._data.max_length
         length = max(len(sequence.tokens) for sequence in example)
         tally.longest = max(tally.longest, length)
         if length > limit:
@@ -172,10 +218,8 @@ class Tokeniser:
             tally.first_too_long = tally.first_too_long or where
             cut = [TokenSequence(tokens[:limit], labels[:limit]) for tokens, labels in example]
             example = list(filter(_has_label, cut)) if self._data.overflow == "truncate" else []
-        if example:
-            chunk.add(example)
-        else:
-            tally.lost += 1
+            tally.lost += not example
+        return example
 
 
 def _has_label(sequence: TokenSequence) -> bool:

@@ -1,14 +1,22 @@
 """Which of a row's columns hold what. Where that would be a guess, the answer is what to type."""
 
+import re
 import shlex
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from shardwise.data.rows import RowError, excerpt
 from shardwise.data.shapes import names
-from shardwise.data.shapes.values import holds_text
+from shardwise.data.shapes.messages import Conversation, is_conversation, is_message
+from shardwise.data.shapes.values import as_structure, holds_text
+from shardwise.data.shapes.verdicts import VERDICTS, as_value
 
 RAW_TEXT, READY_TOKENS = "raw text", "ready tokens"
+
+# One of several replies, of which a guess could pick the worse.
+_CANDIDATE = re.compile(r".*(_[a-d]|\d)|(.*_)?(bad|wrong|incorrect|rejected|negative|worse|loser|dispreferred)(_.*)?")
+
+Setting = Callable[[str, str], str]
 
 
 class Shape(NamedTuple):
@@ -30,23 +38,20 @@ def detect(fields: dict[str, Any], written: list[str]) -> Shape:
 
     if "input_ids" in fields:
         return Shape(READY_TOKENS)
+    conversation = next((name for name in names.CONVERSATION if _is_conversation(fields.get(name), name)), None)
     for better, worse in names.PREFERENCE:
-        if better in fields and worse in fields:
+        # UltraFeedback has the better conversation once more, as `messages`.
+        if better in fields and worse in fields and not (conversation and fields[conversation] == fields[better]):
             raise RowError(
                 f"these are preference pairs ({better}, {worse}), and Shardwise trains on single replies. "
                 f"To train on the better ones alone, set {_preference_fix(fields, better, setting)}."
             )
+    if conversation:
+        return Shape("ShareGPT" if conversation == "conversations" else "messages", messages=conversation)
     prompts = [name for name in names.PROMPT if name in fields]
     responses = [name for name in names.RESPONSE if name in fields]
-    if conversation := next((name for name in names.CONVERSATION if _is_list(fields.get(name))), None):
-        return Shape("ShareGPT" if conversation == "conversations" else "messages", messages=conversation)
     if prompts and responses:
         context = [name for name in names.CONTEXT if name in fields and name != prompts[0]]
-        if isinstance(fields.get("label"), bool):
-            raise RowError(
-                "each reply is marked good or bad by `label`, and Shardwise would teach both. Remove the bad ones, "
-                f"then set {setting('prompt', prompts[0])} {setting('response', responses[0])}."
-            )
         rivals = [name for name in prompts if name not in context][1:] + responses[1:]
         if any(holds_text(fields[name]) for name in rivals):
             asked = ",".join(spelled[name] for name in dict.fromkeys(prompts + context))
@@ -57,45 +62,90 @@ def detect(fields: dict[str, Any], written: list[str]) -> Shape:
         known = {("instruction", "output"): "Alpaca", ("instruction", "response"): "Dolly"}
         name = known.get((prompts[0], responses[0]), f"{prompts[0]}/{responses[0]}")
         return Shape(name, prompt=(prompts[0], *context), response=(responses[0],))
+    if is_message(fields) and str(fields.get("role", fields.get("from"))).lower() in names.ROLES and not prompts:
+        raise RowError('the row is one message. Put each whole conversation in a row, as {"messages": [...]}.')
     others = [name for name in spelled if name != "text" and not names.IDENTIFIER.fullmatch(name)]
-    if "text" in fields:
-        beside = [name for name in others if name in fields and not names.ABOUT_A_DOCUMENT.fullmatch(name)]
-        if not beside:
-            return Shape(RAW_TEXT, text=("text",))
-        prompt, response = (prompts[0], "text") if prompts else ("text", beside[0])
-        raise RowError(
-            f"the column text stands beside {', '.join(spelled[name] for name in beside)}, so what to learn is not "
-            f"clear. To answer {prompt} with {response}, set {setting('prompt', prompt)} "
-            f"{setting('response', response)}. To learn the text alone, set {setting('text', 'text')}."
-        )
-    found = f"the columns {', '.join(excerpt(name, 40) for name in written[:20]) or '(none)'} are no known shape."
-    if len(others) < 2 and not prompts and not responses:
-        only = others[0] if others else "NAME"
-        key = "messages" if _is_list(fields.get(only)) else "text"
-        raise RowError(f"{found} Name the one to learn: {setting(key, only)}.")
-    if empty := [name for name in spelled if name not in fields and name in names.KNOWN_COLUMNS]:
-        raise RowError(f"{spelled[empty[0]]} is null. Fill it in, or remove the row.")
-    prompt = next(iter(prompts + [name for name in others if name not in responses]), "NAME")
-    response = next(iter(responses + [name for name in others if name != prompt]), "NAME")
-    if "NAME" in (prompt, response):
-        raise RowError(f"{found} It has no {'prompt' if responses else 'reply'}. Add one, or remove the row.")
-    numbered = "data.columns.prompt=1 data.columns.response=2"
-    if not prompts and not responses and any(len(name.split()) > 3 or name[-1:] in "?.!" for name in written if name):
-        raise RowError(f"{found} The file seems to have no header. Add one, or number the columns: {numbered}.")
+    if "text" not in fields:
+        raise RowError(_unknown_shape(fields, spelled, others, setting))
+    beside = [name for name in others if name in fields and not names.ABOUT_A_DOCUMENT.fullmatch(name)]
+    if not beside:
+        return Shape(RAW_TEXT, text=("text",))
+    prompt, response = (prompts[0], "text") if prompts else ("text", next(iter(responses + beside)))
+    fix = f"To answer {prompt} with {response}, set {setting('prompt', prompt)} {setting('response', response)}."
+    if not any(isinstance(fields[name], bool) or as_value(fields[name]) in VERDICTS for name in beside):
+        fix += f" To learn the text alone, set {setting('text', 'text')}."
+    elif not prompts:
+        fix += " To learn the text of the good rows alone, name the column that marks them in data.columns.label."
     raise RowError(
-        f"{found} Name them, such as {setting('prompt', prompt)} {setting('response', response)}. "
-        f"If this is a table with no header, number them: {numbered}."
+        f"the column text stands beside {', '.join(spelled[name] for name in beside)}, so what to learn is not "
+        f"clear. {fix}"
     )
+
+
+def _unknown_shape(fields: dict[str, Any], spelled: dict[str, str], others: list[str], setting: Setting) -> str:
+    written = list(spelled.values())
+    found = f"the columns {', '.join(excerpt(name, 40) for name in written[:20]) or '(none)'} are no known shape."
+    prompts, responses = ([name for name in usual if name in fields] for usual in (names.PROMPT, names.RESPONSE))
+    if empty := [name for name in spelled if name not in fields and name in names.KNOWN_COLUMNS]:
+        return f"{spelled[empty[0]]} is null. Fill it in, or remove the row."
+    unnamed = f"{found} Name the columns to learn in data.columns: prompt and response, messages, or text."
+    if any(map(_CANDIDATE.fullmatch, filter(lambda name: holds_text(fields.get(name)), others))) and len(others) > 2:
+        return unnamed
+    if not prompts and not responses:
+        talks = [path for name in others if (path := _conversation_in(fields.get(name), spelled[name]))]
+        if len(talks) == 1:
+            return f"{found} Name the one to learn: {setting('messages', talks[0])}."
+        if len(others) < 2:
+            is_text = others and isinstance(fields.get(others[0]), str)
+            return f"{found} Name the one to learn: {setting('text', others[0])}." if is_text else unnamed
+        if any(len(name.split()) > 3 or name[-1:] in "?.!" for name in written if name):
+            numbered = "data.columns.prompt=1 data.columns.response=2"
+            return f"{found} The file seems to have no header. Add one, or number the columns: {numbered}."
+    rest = [name for name in others if name in fields and name not in (*prompts, *responses, *names.SYSTEM)]
+    rest.sort(key=lambda name: (bool(names.ABOUT_A_DOCUMENT.fullmatch(name)), not holds_text(fields[name])))
+    prompt = next(iter(prompts + _like(rest, names.PROMPT) + [n for n in rest if not _like([n], names.RESPONSE)]), None)
+    rest = [name for name in rest if name != prompt]
+    response = next(iter(responses + _like(rest, names.RESPONSE) + rest), None)
+    if prompt is None or response is None:
+        return f"{found} It has no {'reply' if prompt else 'prompt'}. Add one, or remove the row."
+    return (
+        f"{found} Name them, such as {setting('prompt', prompt)} {setting('response', response)}. "
+        "If this is a table with no header, give the columns' numbers instead, from 1."
+    )
+
+
+def _like(columns: list[str], usual: tuple[str, ...]) -> list[str]:
+    return [name for name in columns if any(word.removesuffix("s") in usual for word in name.split("_"))]
 
 
 def _is_list(value: Any) -> bool:
     return isinstance(value, list) or (isinstance(value, str) and value.lstrip().startswith("["))
 
 
-def _preference_fix(fields: dict[str, Any], better: str, setting: Callable[[str, str], str]) -> str:
+def _is_conversation(value: Any, name: str) -> bool:
+    """Only Gemini's `contents` holds messages; anyone else's is something else."""
+    return _is_list(value) and (name != "contents" or is_conversation(value))
+
+
+def _conversation_in(value: Any, name: str) -> str | None:
+    if isinstance(value, dict):
+        return next((f"{name}.{key}" for key, inner in value.items() if is_conversation(inner)), None)
+    return name if is_conversation(value) else None
+
+
+def _preference_fix(fields: dict[str, Any], better: str, setting: Setting) -> str:
+    reply = fields[better]
     prompt = next((name for name in (*names.CONVERSATION, *names.PROMPT) if name in fields), None)
-    if prompt is None:
-        return setting("messages" if _is_list(fields[better]) else "text", better)
+    if prompt is None or (is_conversation(reply) and _begins_with_a_prompt(as_structure(reply, better))):
+        return setting("messages" if _is_list(reply) else "text", better)
     if isinstance(fields[prompt], dict) and "messages" in fields[prompt]:
         prompt += ".messages"
+    elif prompt in names.PROMPT:
+        prompt = ",".join(dict.fromkeys([prompt, *(name for name in names.CONTEXT if name in fields)]))
     return f"{setting('prompt', prompt)} {setting('response', better)}"
+
+
+def _begins_with_a_prompt(messages: list[Any]) -> bool:
+    first = Conversation()
+    first.extend(messages[:1], set(), weighted=False)
+    return first.messages[0]["role"] in ("system", "user")

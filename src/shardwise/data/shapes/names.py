@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from shardwise.config.schema.data import Columns
 
-CONVERSATION = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns")
+CONVERSATION = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns", "contents")
 PROMPT = ("instruction", "prompt", "question", "query", "problem", "user", "human", "input", "inputs")
 RESPONSE = (
     "output",
@@ -20,12 +20,18 @@ RESPONSE = (
     "targets",
 )
 CONTEXT = ("input", "context")
-SYSTEM = ("system", "system_prompt", "system_message")
-TOOLS = ("tools", "functions")
+SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
+TOOLS = ("tools", "functions", "tool_config")
 REASONING = ("reasoning_content", "thinking", "reasoning")
-WEIGHT = ("weight", "loss_weight", "train", "training", "loss", "loss_mask")
+ROW_WEIGHT = ("weight", "loss_weight")
+WEIGHT = (*ROW_WEIGHT, "train", "training", "trainable", "loss", "loss_mask", "step_loss_mask")
 PREFERENCE = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
-LABEL_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+
+LABEL_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "response_mask", "loss_mask", "loss_masks")
+# Ways to say where the examples of a packed row begin.
+LENGTHS = ("seq_lengths", "seq_lens", "seqlens", "sequence_lengths", "doc_lens")
+OFFSETS = ("cu_seqlens", "cu_seq_lens", "cu_seqlens_q", "cu_seq_lens_q", "cu_seqlens_k", "cu_seq_lens_k")
+EXAMPLE_NUMBERS = ("seq_idx", "sequence_ids", "segment_ids", "document_ids", "doc_ids")
 
 KNOWN_COLUMNS = frozenset(
     (*CONVERSATION, *PROMPT, *RESPONSE, *CONTEXT, *SYSTEM, "text", "label", "input_ids", "chosen", "rejected")
@@ -54,4 +60,6 @@ def normalise(name: str) -> str:
 
 
 def chosen_names(columns: Columns) -> frozenset[str]:
-    return frozenset(normalise(name) for value in columns.model_dump().values() if value for name in value.split(","))
+    """The columns that are named as holding what is learned."""
+    values = (columns.prompt, columns.response, columns.text, columns.messages, columns.system)
+    return frozenset(normalise(name) for value in values if value for name in value.split(","))

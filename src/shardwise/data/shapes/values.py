@@ -9,6 +9,11 @@ from typing import Any
 from shardwise.data.rows import MAX_DEPTH, TOO_DEEP, RowError, WrittenNumber, excerpt
 from shardwise.data.shapes.names import normalise
 
+_YES_OR_NO = {
+    **dict.fromkeys(("true", "yes", "y", "t", "1", "1.0", "+1"), True),
+    **dict.fromkeys(("false", "no", "n", "f", "0", "0.0"), False),
+}
+
 
 def by_name(fields: dict[str, Any]) -> dict[str, Any]:
     """The values that are not null, by normalised name."""
@@ -33,6 +38,10 @@ def as_text(value: Any, name: str) -> str:
     raise RowError(f"{name} must be text, not {excerpt(plain(value))}. Store it as a string.")
 
 
+def as_yes_or_no(value: Any) -> bool | None:
+    return None if isinstance(value, list | dict) else _YES_OR_NO.get(str(value).strip().lower())
+
+
 def as_structure(value: Any, name: str) -> Any:
     """A table holds a list or an object as text: JSON, or Python's notation if pandas wrote it."""
     if not isinstance(value, str):
@@ -49,11 +58,11 @@ def as_structure(value: Any, name: str) -> Any:
 
 
 def plain(value: Any, depth: int = 0) -> Any:
-    """Null and missing keys mean the same, as data that has been through Arrow cannot tell them apart."""
+    """Only what JSON can hold."""
     if depth > MAX_DEPTH:
         raise RowError(TOO_DEEP)
     if isinstance(value, dict):
-        return {key: plain(item, depth + 1) for key, item in value.items() if item is not None}
+        return {key: plain(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item, depth + 1) for item in value]
     return value if value is None or isinstance(value, str | int | float) else str(value)

@@ -1,0 +1,72 @@
+"""`data.columns.label` keeps the good replies. Whatever else stands beside them is watched for marks."""
+
+import re
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from shardwise.config.schema.data import Data
+from shardwise.data.shapes import names
+from shardwise.data.shapes.cells import Cells
+from shardwise.data.shapes.marks import Marks, leaves
+from shardwise.data.shapes.messages import Conversation
+from shardwise.data.shapes.verdicts import as_path, read_tests
+
+_SIDE = re.compile(r"chosen|rejected|preferred")
+
+
+@dataclass
+class Findings:
+    """What reading a row showed. `marks` and `used` are shared by many rows."""
+
+    where: str
+    marks: Marks
+    used: set[tuple[str, str]]  # the `data.*` keys that had an effect, each with the column that it names, if any
+    notes: set[str] = field(default_factory=set)
+
+
+@lru_cache
+def ignored_names(setting: str | None) -> tuple[str, ...]:
+    return tuple(as_path(name) for name in setting.split(",")) if setting else ()
+
+
+def is_good_row(row: Cells, set_aside: dict[str, Any], is_raw_text: bool, data: Data, found: Findings) -> bool:
+    if (beside := _unexplained([row.unread() | set_aside], data, found)) is None:
+        return False
+    # Of a preference pair the user has picked one side, and lists of other candidates have verdicts of their own.
+    if any(better in row.fields and worse in row.fields for better, worse in names.PREFERENCE):
+        beside = [(path, value) for path, value in beside if not _SIDE.search(path)]
+    beside = [(path, value) for path, value in beside if not (isinstance(value, list) and "." in path)]
+    found.marks.observe("column", beside, found.where, is_raw_text)
+    return True
+
+
+def mask_bad_replies(conversation: Conversation, data: Data, found: Findings) -> None:
+    for index, message in enumerate(conversation.messages):
+        is_trained = message["role"] == "assistant" and index not in conversation.untrained
+        beside = _unexplained(conversation.unread.get(index, []), data, found)
+        if is_trained and beside is None:
+            conversation.untrained.add(index)
+        elif is_trained and beside is not None:
+            found.marks.observe("message key", beside, found.where)
+
+
+def _unexplained(objects: list[dict[str, Any]], data: Data, found: Findings) -> list[tuple[str, Any]] | None:
+    """The values that no setting names; None if `data.columns.label` finds that they mark a bad reply."""
+    others, is_good = [], True
+    for path, value in (leaf for fields in objects for leaf in leaves(fields)):
+        tests = [test for test in read_tests(data.columns.label) if _is_inside(path, test.name)]
+        ignored = [name for name in ignored_names(data.columns.ignore) if _is_inside(path, name)]
+        found.used.update([("columns.label", test.name) for test in tests], [("columns.ignore", n) for n in ignored])
+        is_good &= all(test.passes(value) for test in tests)
+        if not tests and not ignored and not (data.message_weights == "ignore" and _is_weight(path)):
+            others.append((path, value))
+    return others if is_good else None
+
+
+def _is_inside(path: str, name: str) -> bool:
+    return path == names.normalise(name) or f"{path}.".startswith(f"{name}.")
+
+
+def _is_weight(path: str) -> bool:
+    return path.rpartition(".")[2] in names.WEIGHT

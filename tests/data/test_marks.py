@@ -1,0 +1,159 @@
+"""A reply that is marked as bad is never trained as a good one."""
+
+import pytest
+
+from tests.data.toys import BAD, chat, jsonl, texts, trained, warned
+
+END = "<|im_end|>"
+GOOD = [[f"Good{END}"]]
+
+
+def marked(good, bad):
+    return jsonl({"messages": chat("a", "Good")} | good, {"messages": chat("b", BAD)} | bad)
+
+
+def corrected(first, second=None):
+    messages = chat("a", BAD, "Sure?", "Good")
+    return jsonl({"messages": [messages[0], messages[1] | first, messages[2], messages[3] | (second or {})]})
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("label", True, False),
+        ("label", 1, 0),
+        ("Label", "1", "-1"),
+        ("label", "desirable", "undesirable"),
+        ("thumbs_up", "Yes", "No"),
+        ("isCorrect", True, False),
+        ("approved", "yes", ""),
+        ("feedback", "up", "down"),
+        ("status", "approved", "rejected"),
+        ("gut", True, False),
+        ("gut", 1, 0),
+        ("gut", None, False),
+        ("mist", None, True),
+        ("is_toxic", False, True),
+        ("is_test", 0, 1),
+        ("error_check", "pass", "fail"),
+        ("rating", 5, 1),
+        ("reward", 0.7, -0.2),
+        ("judge_score", "9", "2.5"),
+        ("rank", 1, 2),
+        ("quality", "high", "low"),
+        ("meta", {"eval": {"passed": True}}, {"eval": {"passed": False}}),
+    ],
+)
+def test_a_column_that_marks_replies_is_refused_with_a_setting_that_keeps_the_good(bench, name, good, bad):
+    message = bench.refusal(marked({name: good}, {name: bad}))
+    assert "line 2" in message
+    assert [trained(prepared) for prepared in bench.advised] == [GOOD]
+    assert bench.advised[0].summary.dropped == 1
+
+
+@pytest.mark.parametrize(
+    ("content", "settings", "labels"),
+    [
+        (f"prompt,completion,label\na,Good,True\nb,{BAD},False\n", [], GOOD),
+        (f"de,fr,ok\na,Good,TRUE\nb,{BAD},FALSE\n", ["data.columns.prompt=de", "data.columns.response=fr"], GOOD),
+        (f"text,ok\nGood,true\n{BAD},false\n", ["data.columns.text=text"], [["Good</s>"]]),
+        (jsonl({"instruction": "a", "instances": [{"output": "Good", "ok": 1}, {"output": BAD, "ok": 0}]}), [], GOOD),
+        (
+            jsonl(*({"prompt": "a", "output": {"text": text, "ok": text != BAD}} for text in ("Good", BAD))),
+            ["data.columns.response=output.text"],
+            GOOD,
+        ),
+        (marked({"ok": True, "score": 9}, {"ok": True, "score": 1}) + marked({"ok": False}, {"ok": False}), [], GOOD),
+    ],
+    ids=["table", "named columns", "raw text", "instances", "inside a column", "two marks"],
+)
+def test_marks_are_found_in_every_shape(bench, content, settings, labels):
+    bench.refusal(content, *settings, name="data.jsonl" if content.startswith("{") else "data.csv")
+    assert [trained(prepared) for prepared in bench.advised] == [labels]
+
+
+def test_ready_tokens_can_be_marked(bench):
+    bench.refusal(jsonl({"input_ids": [1, 2], "label": True}, {"input_ids": [3, 4], "label": False}))
+    assert [prepared.tokens.train.tokens.tolist() for prepared in bench.advised] == [[1, 2]]
+    weighted = jsonl({"input_ids": [1, 2], "weight": 1}, {"input_ids": [3, 4], "weight": 0})
+    assert bench.prepare(weighted).tokens.train.tokens.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        marked({"label": False}, {"label": False}),
+        marked({"verdict": "gut"}, {"verdict": "schlecht"}),
+        marked({"mask": [0, 1]}, {"mask": [0, 0]}),
+        corrected({"train_detail": [{"begin_offset": 0, "train": False}]}),
+    ],
+    ids=["all bad", "other words", "a list", "spans"],
+)
+def test_a_mark_that_cannot_be_read_is_refused_without_a_guess(bench, content):
+    assert "could mark a reply as bad" in bench.refusal(content)
+    assert not bench.advised
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"id": [0, 1], "timestamp": [0, 1], "num_turns": [0, 1], "is_classification": [True, False]},
+        {"label": [0, 1, 2], "bucket": [0, 1, 2], "topic": ["good", "bad"], "sentiment": ["positive", "negative"]},
+        {"verified": [True, True], "flagged": [False, False], "score": [5, 5], "public": [False, False]},
+    ],
+)
+def test_bookkeeping_passes(bench, columns):
+    rows = [{"prompt": "a", "completion": "b"} | {k: v[i % len(v)] for k, v in columns.items()} for i in range(3)]
+    assert bench.prepare(jsonl(*rows)).summary.examples == 3
+
+
+def test_a_column_can_be_disregarded(bench):
+    rows = jsonl(*({"instruction": "a", "input": "x", "output": "b", "long": flag} for flag in (True, False)))
+    assert "data.columns.ignore" in bench.refusal(rows)
+    prepared = bench.prepare(rows, "data.columns.ignore=long,input")
+    assert texts(prepared) == [f"<|im_start|>user\na{END}\n<|im_start|>assistant\nb{END}"] * 2
+
+
+@pytest.mark.parametrize(
+    ("test", "kept"),
+    [("stars>=2", "23"), ("stars>2", "3"), ("stars<=1", "1"), ("stars=2", "2"), ("stars>1,stars<3", "2")],
+)
+def test_a_label_can_be_a_comparison(bench, test, kept):
+    rows = jsonl(*({"prompt": "a", "completion": stars, "stars": stars} for stars in (1, 2, 3)))
+    assert trained(bench.prepare(rows, f"data.columns.label={test}")) == [[digit + END] for digit in kept]
+
+
+def test_a_label_that_is_not_understood_is_refused(bench):
+    rows = marked({"stars": 5}, {"stars": 1})
+    assert "5 is neither yes nor no" in bench.refusal(rows, "data.columns.label=stars")
+    assert "cannot test 'stars>=many'" in bench.refusal(rows, "data.columns.label=stars>=many")
+
+
+@pytest.mark.parametrize(
+    "mark", [{"step_loss_mask": 0}, {"trainable": False}, {"masked": True}, {"weight": 1, "train": "no"}]
+)
+def test_a_masked_reply_is_context(bench, mark):
+    prepared = bench.prepare(corrected(mark | {"id": 0, "timestamp": 1, "turn": 0}))
+    assert trained(prepared) == GOOD
+    assert BAD in texts(prepared)[0]
+    assert not warned(prepared)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"use": False}, None),
+        ({"use": 0}, {"use": 1}),
+        ({"mask": True}, None),
+        ({"rating": 1}, {"rating": 5}),
+        ({"content": [{"type": "text", "text": BAD, "use": False}]}, None),
+    ],
+)
+def test_an_unknown_mark_on_a_reply_is_named(bench, first, second):
+    assert "the message key" in bench.refusal(corrected(first, second), "data.system=S")
+    assert [trained(prepared) for prepared in bench.advised] == [GOOD]
+
+
+def test_a_key_that_every_reply_shares_is_only_named(bench):
+    rows = jsonl({"messages": [*chat("a"), {"role": "assistant", "content": "b", "toxic": False}]})
+    assert "'toxic'" in warned(bench.prepare(rows))
