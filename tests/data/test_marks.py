@@ -36,6 +36,11 @@ def corrected(first, second=None):
         ("is_toxic", False, True),
         ("is_test", 0, 1),
         ("error_check", "pass", "fail"),
+        ("test_passed", True, False),
+        ("no_errors", True, False),
+        ("not_helpful", False, True),
+        ("is_correct_answer", 1, 0),
+        ("richtig", "WAHR", "FALSCH"),
         ("rating", 5, 1),
         ("reward", 0.7, -0.2),
         ("judge_score", "9", "2.5"),
@@ -64,8 +69,9 @@ def test_a_column_that_marks_replies_is_refused_with_a_setting_that_keeps_the_go
             GOOD,
         ),
         (marked({"ok": True, "score": 9}, {"ok": True, "score": 1}) + marked({"ok": False}, {"ok": False}), [], GOOD),
+        (f"prompt,completion,use\na,Good,yes\nb,{BAD},no\nc,{BAD},unsure\n", [], GOOD),
     ],
-    ids=["table", "named columns", "raw text", "instances", "inside a column", "two marks"],
+    ids=["table", "named columns", "raw text", "instances", "inside a column", "two marks", "a third answer"],
 )
 def test_marks_are_found_in_every_shape(bench, content, settings, labels):
     bench.refusal(content, *settings, name="data.jsonl" if content.startswith("{") else "data.csv")
@@ -99,6 +105,7 @@ def test_a_mark_that_cannot_be_read_is_refused_without_a_guess(bench, content):
     [
         {"id": [0, 1], "timestamp": [0, 1], "num_turns": [0, 1], "is_classification": [True, False]},
         {"label": [0, 1, 2], "bucket": [0, 1, 2], "topic": ["good", "bad"], "sentiment": ["positive", "negative"]},
+        {"correct_option": [0, 1, 2], "final_answer": ["yes", "no"], "rejected_response": ["no", "Go away"]},
         {"verified": [True, True], "flagged": [False, False], "score": [5, 5], "public": [False, False]},
     ],
 )

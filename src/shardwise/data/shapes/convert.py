@@ -63,7 +63,8 @@ def convert(written: dict[str, Any], data: Data, vocabulary: int, found: Finding
         _note_chat_settings(shape.name, data, found.notes)
     weights = {key: row.take(key) for key in names.ROW_WEIGHT if key in row.fields}
     for name, value in row.fields.items():
-        if name not in row.read and holds_text(value) and not names.IDENTIFIER.fullmatch(name):
+        is_lost = name not in row.read and holds_text(value) and not names.IDENTIFIER.fullmatch(name)
+        if is_lost and value != row.fields.get(shape.messages or ""):
             found.notes.add(
                 f"the column {name!r} is not trained on. data.columns names what is; `a,b` joins two columns."
             )

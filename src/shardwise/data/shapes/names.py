@@ -31,14 +31,14 @@ LABEL_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "response
 # Ways to say where the examples of a packed row begin.
 LENGTHS = ("seq_lengths", "seq_lens", "seqlens", "sequence_lengths", "doc_lens")
 OFFSETS = ("cu_seqlens", "cu_seq_lens", "cu_seqlens_q", "cu_seq_lens_q", "cu_seqlens_k", "cu_seq_lens_k")
-EXAMPLE_NUMBERS = ("seq_idx", "sequence_ids", "segment_ids", "document_ids", "doc_ids")
+EXAMPLE_NUMBERS = ("seq_idx", "document_ids", "doc_ids")
 
 KNOWN_COLUMNS = frozenset(
     (*CONVERSATION, *PROMPT, *RESPONSE, *CONTEXT, *SYSTEM, "text", "label", "input_ids", "chosen", "rejected")
 )
 
 # Bookkeeping, which nobody expects a model to learn.
-IDENTIFIER = re.compile(r"(.*_)?(id|ids|idx|index|uuid|hash)|unnamed.*|index_level_\d+|")
+IDENTIFIER = re.compile(r"(.*_)?(id|ids|idx|index|uuid|hash)|schema_version|unnamed.*|index_level_\d+|")
 ABOUT_A_DOCUMENT = re.compile(
     r"(.*_)?(url|source|meta|metadata|date|timestamp|path|file|filename|license|language|count|length|dump|split)"
     r"|language_score"

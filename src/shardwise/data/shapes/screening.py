@@ -44,7 +44,7 @@ def is_good_row(row: Cells, set_aside: dict[str, Any], is_raw_text: bool, data: 
 def mask_bad_replies(conversation: Conversation, data: Data, found: Findings) -> None:
     for index, message in enumerate(conversation.messages):
         is_trained = message["role"] == "assistant" and index not in conversation.untrained
-        beside = _unexplained(conversation.unread.get(index, []), data, found)
+        beside = _unexplained(conversation.unread[index], data, found) if index in conversation.unread else []
         if is_trained and beside is None:
             conversation.untrained.add(index)
         elif is_trained and beside is not None:

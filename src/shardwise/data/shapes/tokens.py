@@ -65,7 +65,8 @@ def _boundaries(lists: dict[str, Integers], real: NDArray[np.bool_]) -> list[int
             found[name] = np.flatnonzero(np.diff(values[real])) + 1
         elif name == "position_ids":
             steps = np.diff(values[real])
-            if (steps > 1).any():
+            restarts = values[real][1:][steps < 1]
+            if (steps > 1).any() or ((restarts > 1) & (restarts != values[real][:1])).any():
                 raise RowError("position_ids skips positions, but an example's are always 0, 1, 2... Mend the column.")
             found[name] = np.flatnonzero(steps < 1) + 1
         elif name in (*LENGTHS, *OFFSETS):

@@ -12,6 +12,9 @@ from shardwise.data.shapes.names import normalise
 _YES_OR_NO = {
     **dict.fromkeys(("true", "yes", "y", "t", "1", "1.0", "+1"), True),
     **dict.fromkeys(("false", "no", "n", "f", "0", "0.0"), False),
+    # Spreadsheets save TRUE and FALSE in their user's language.
+    **dict.fromkeys(("wahr", "vrai", "verdadero", "vero", "verdadeiro", "ja", "oui", "sí", "是"), True),
+    **dict.fromkeys(("falsch", "faux", "falso", "nein", "non", "否"), False),
 }
 
 

@@ -23,16 +23,17 @@ VERDICTS = {
 }
 # These do so only under a name that speaks of quality.
 DIRECTIONS = dict.fromkeys(("up", "high", "positive", "pos", "+"), True) | dict.fromkeys(
-    ("down", "low", "negative", "neg"), False
+    ("down", "low", "negative", "neg", "none"), False
 )
 
+LONG_TEXT = "..."  # stands for any value that is too long to be a verdict
 _LONGEST = 32
 _TEST = re.compile(r"\s*([^<>=]+?)\s*(?:(>=|<=|==?|>|<)\s*([^<>=]+?))?\s*")
 
 
 def as_value(cell: Any) -> Value:
     """The same whether the file is JSON or a table: a number, or lower-case text."""
-    text = str(cell).strip().lower() if not isinstance(cell, str) or len(cell) <= _LONGEST else "..."
+    text = str(cell).strip().lower() if not isinstance(cell, str) or len(cell) <= _LONGEST else LONG_TEXT
     try:
         number = float(text)
     except ValueError:
