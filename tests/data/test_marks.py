@@ -34,7 +34,6 @@ def corrected(first, second=None):
         ("gut", None, False),
         ("mist", None, True),
         ("is_toxic", False, True),
-        ("is_test", 0, 1),
         ("error_check", "pass", "fail"),
         ("test_passed", True, False),
         ("no_errors", True, False),

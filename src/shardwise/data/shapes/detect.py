@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from shardwise.data.rows import RowError, excerpt
 from shardwise.data.shapes import names
-from shardwise.data.shapes.messages import Conversation, is_conversation, is_message
+from shardwise.data.shapes.messages import Conversation, is_conversation, is_only_a_message
 from shardwise.data.shapes.values import as_structure, holds_text
 from shardwise.data.shapes.verdicts import VERDICTS, as_value
 
@@ -62,7 +62,7 @@ def detect(fields: dict[str, Any], written: list[str]) -> Shape:
         known = {("instruction", "output"): "Alpaca", ("instruction", "response"): "Dolly"}
         name = known.get((prompts[0], responses[0]), f"{prompts[0]}/{responses[0]}")
         return Shape(name, prompt=(prompts[0], *context), response=(responses[0],))
-    if is_message(fields) and str(fields.get("role", fields.get("from"))).lower() in names.ROLES and not prompts:
+    if is_only_a_message(fields):
         raise RowError('the row is one message. Put each whole conversation in a row, as {"messages": [...]}.')
     others = [name for name in spelled if name != "text" and not names.IDENTIFIER.fullmatch(name)]
     if "text" not in fields:

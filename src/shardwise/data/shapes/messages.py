@@ -133,6 +133,12 @@ def is_message(value: Any) -> bool:
     return isinstance(value, dict) and any(names.normalise(str(key)) in _ROLE_KEYS for key in value)
 
 
+def is_only_a_message(value: dict[str, Any]) -> bool:
+    """As against a row that has a column called `role` or `from`."""
+    keys = set(map(names.normalise, value))
+    return is_message(value) and is_conversation([value]) and keys.isdisjoint(names.KNOWN_COLUMNS - {"text", "label"})
+
+
 def is_conversation(value: Any) -> bool:
     try:
         entries = as_structure(value, "it")

@@ -27,7 +27,7 @@ _MEANINGS: dict[Meaning, re.Pattern[str]] = {
         r"bad wrong incorrect invalid undesirable unhelpful unsafe unacceptable inappropriate harmful offensive "
         r"abusive toxic\w* nsfw spam hallucinat\w+ errors? mistakes? buggy broken corrupt\w* noisy poison\w* fail\w* "
         r"reject\w* refused flagged blocked dislike\w* downvote\w* down negative low skip\w* ignored? exclude\w* "
-        r"drop\w* discard\w* delete\w* remove\w* duplicate masked rank held_?out hold_?out"
+        r"drop\w* discard\w* delete\w* remove\w* duplicate masked rank"
     ),
     "good": _any_word(
         r"good ok correct\w* valid desirable helpful\w* safe accept\w* approve\w* verified pass passed passes "
@@ -37,7 +37,6 @@ _MEANINGS: dict[Meaning, re.Pattern[str]] = {
     "score": _any_word(r"scores? ratings? rewards? stars quality verdict judge?ment advantage accuracy weights?"),
     "label": _any_word(r"labels? feedback votes? grade preference outcome"),
 }
-_HELD_OUT = re.compile(r"((is|in|for)_)?(test|eval|val|validation|dev)(_set)?")
 _NEGATION = _any_word("no not non without free")
 _OPPOSITES: dict[Meaning, Meaning] = {"bad": "good", "good": "bad"}
 # Counts and names. Beside a word of the above, as in `correct_answer`, only a yes or a no is a mark.
@@ -64,7 +63,7 @@ def meaning_of(path: str) -> Meaning:
                 return _OPPOSITES.get(meaning, meaning) if _NEGATION.search(name) else meaning
         if _BOOKKEEPING.search(name) or _DESCRIPTIVE.search(name):
             return "bookkeeping"
-    return "bookkeeping" if "." in path else "bad" if _HELD_OUT.fullmatch(path) else "unknown"
+    return "bookkeeping" if "." in path else "unknown"
 
 
 def suspect(holder: Holder, path: str, seen: list[Value], raw_text: bool) -> Suspect | None:
