@@ -232,6 +232,12 @@ def test_a_broken_row_is_named(bench, row, cause):
     assert cause in message
 
 
+def test_no_length_is_advised_for_a_row_that_none_would_keep(bench):
+    message = bench.refusal(jsonl({"messages": chat(*"ab" * 501)}), f"model.chat_template={STOCK / 'qwen3.jinja'}")
+    assert "limit of 500 replies" in message
+    assert not bench.advised
+
+
 def test_half_a_character_is_named(bench):
     assert "line 1: it holds half of a character" in bench.refusal('{"prompt": "a", "completion": "\\ud83d"}')
 

@@ -184,16 +184,16 @@ def test_a_rows_template_arguments_apply(name):
     assert "no argument 'colour'" in notes
 
 
-@pytest.mark.parametrize("overflow", [None, "drop", "truncate"])
+@pytest.mark.parametrize("overflow", [None, "truncate", "never"])
 def test_a_very_long_conversation_is_rendered_only_a_few_times(monkeypatch, overflow):
     tokenizer, renders, render = tokenizer_for("qwen3"), [], Template.render
     monkeypatch.setattr(Template, "render", lambda *given, **named: renders.append(1) or render(*given, **named))
-    if overflow:
+    if overflow != "never":
         example, _ = label(tokenizer, chat(*"ab" * 1000), max_length=100, overflow=overflow)
         assert len(example[-1].tokens) > 10_000
     else:
         with pytest.raises(RowError, match="1,000 replies, which is more than the limit of 500"):
-            label(tokenizer, chat(*"ab" * 1000))
+            label(tokenizer, chat(*"ab" * 1000), max_length=100_000)
     assert len(renders) < 50
 
 

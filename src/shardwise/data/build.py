@@ -15,6 +15,7 @@ from shardwise.config import Config
 from shardwise.config.schema.data import Data
 from shardwise.data import selection
 from shardwise.data.chat import stable_template
+from shardwise.data.labels import MAX_SEQUENCES
 from shardwise.data.ledger import WHOLE, Ledger
 from shardwise.data.model_files import configured_end_ids, has_tokenizer
 from shardwise.data.progress import Progress
@@ -204,6 +205,10 @@ def _judge(side: _Side, data: Data, longest: int) -> list[str]:
         f"than data.max_length={data.max_length} (first: {tally.first_too_long})."
     )
     keep = f"data.max_length={longest} keeps them all"
+    if tally.too_many_turns:
+        keep = (
+            f"data.max_length cannot keep a row past this chat template's limit of {MAX_SEQUENCES} replies, so split it"
+        )
     if tally.too_long and (data.overflow == "error" or not tally.kept):
         emptied = " Cut to that length, none has a label left." if data.overflow == "truncate" else ""
         raise UserError(f"{found}{emptied} {keep}.")

@@ -42,6 +42,7 @@ class ChatLabeller:
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         self._control = any_of(special & {*self._encoder.added.findall(sample), tokenizer.eos_token})
         self.end = self._replies.end
+        self.met_too_many_turns = False
         self.end_ids: set[int] = set()
 
     def label(self, conversation: Conversation, notes: set[str]) -> Example:
@@ -79,12 +80,10 @@ class ChatLabeller:
     ) -> list[tuple[list[int], list[int]]]:
         messages, tools, limit = conversation.messages, conversation.tools, self._data.max_length
         # A long conversation is not rendered turn by turn past the point where it will be dropped or cut.
-        last_prompt = 0
+        is_too_long = False
         if len(trained) > _MANY_TURNS:
-            last_prompt = len(
-                self._encoder.encode(replies.turn(messages[: trained[-1]], messages[trained[-1]], tools)[0])
-            )
-        may_overflow = last_prompt >= limit and self._data.overflow in ("drop", "truncate")
+            last_prompt, _ = replies.turn(messages[: trained[-1]], messages[trained[-1]], tools)
+            is_too_long = len(self._encoder.encode(last_prompt)) >= limit
         sequences: list[tuple[list[int], list[int]]] = []
         seen, is_past_limit = 0, False
         for turn, index in enumerate(trained, 1):
@@ -97,13 +96,14 @@ class ChatLabeller:
             self.end_ids.add(after[-1])
             labels = sequences.pop()[1] if sequences and _continues(sequences[-1][0], before) else []
             sequences.append((before + after, labels + [NO_LABEL] * (len(before) - len(labels)) + after))
-            all_split = len(sequences) == turn == _TRIAL_TURNS and not may_overflow
-            if (len(trained) if all_split else len(sequences)) > MAX_SEQUENCES:
+            will_exceed = len(sequences) == turn == _TRIAL_TURNS and len(trained) > MAX_SEQUENCES
+            self.met_too_many_turns |= will_exceed
+            if len(sequences) > MAX_SEQUENCES or (will_exceed and not is_too_long):
                 raise RowError(
                     f"this chat template needs a sequence for each of the row's {len(trained):,} replies, which is "
                     f"more than the limit of {MAX_SEQUENCES}. Split the row."
                 )
-            if last_prompt >= limit and turn >= _TRIAL_TURNS:
+            if is_too_long and turn >= _TRIAL_TURNS:
                 # A prompt can shrink when a user speaks, as templates then drop reasoning, but not below the last such.
                 is_cut = len(before) >= limit and messages[index - 1]["role"] == "user"
                 is_past_limit = is_cut or self._data.overflow != "truncate"

@@ -48,6 +48,7 @@ class Tally:
     lost: int = 0  # too long, and dropped
     longest: int = 0
     first_too_long: str = ""
+    too_many_turns: bool = False  # in some row, which no length would then keep
     shapes: Counter[str] = field(default_factory=Counter)
     end_ids: set[int] = field(default_factory=set)
     notes: Notes = field(default_factory=Notes)
@@ -61,6 +62,7 @@ class Tally:
         self.lost += other.lost
         self.longest = max(self.longest, other.longest)
         self.first_too_long = self.first_too_long or other.first_too_long
+        self.too_many_turns |= other.too_many_turns
         self.shapes += other.shapes
         self.end_ids |= other.end_ids
         self.notes.merge(other.notes)
@@ -198,6 +200,7 @@ class Tokeniser:
         if isinstance(content, Conversation):
             example = self._chat.label(content, notes)
             tally.end_ids |= self._chat.end_ids
+            tally.too_many_turns |= self._chat.met_too_many_turns
             return [example]
         if isinstance(content, TextBlock):
             examples = self._text.label(content)

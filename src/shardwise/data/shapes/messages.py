@@ -135,7 +135,7 @@ def is_message(value: Any) -> bool:
 
 def is_only_a_message(value: dict[str, Any]) -> bool:
     """As against a row that has a column called `role` or `from`."""
-    keys = set(map(names.normalise, value))
+    keys = {names.normalise(str(key)) for key in value}
     return is_message(value) and is_conversation([value]) and keys.isdisjoint(names.KNOWN_COLUMNS - {"text", "label"})
 
 

@@ -22,8 +22,8 @@ def by_name(fields: dict[str, Any]) -> dict[str, Any]:
     """The values that are not null, by normalised name."""
     named: dict[str, Any] = {}
     for key, value in fields.items():
-        if value is not None and named.setdefault(normalise(key), value) != value:
-            raise RowError(f"two keys both mean {normalise(key)!r} and differ. Keep one.")
+        if value is not None and named.setdefault(normalise(str(key)), value) != value:
+            raise RowError(f"two keys both mean {normalise(str(key))!r} and differ. Keep one.")
     return named
 
 
