@@ -69,8 +69,18 @@ def test_a_column_that_marks_replies_is_refused_with_a_setting_that_keeps_the_go
         ),
         (marked({"ok": True, "score": 9}, {"ok": True, "score": 1}) + marked({"ok": False}, {"ok": False}), [], GOOD),
         (f"prompt,completion,use\na,Good,yes\nb,{BAD},no\nc,{BAD},unsure\n", [], GOOD),
+        (marked({"chosen": True, "rejected": False}, {"chosen": False, "rejected": True}), [], GOOD),
     ],
-    ids=["table", "named columns", "raw text", "instances", "inside a column", "two marks", "a third answer"],
+    ids=[
+        "table",
+        "named columns",
+        "raw text",
+        "instances",
+        "inside a column",
+        "two marks",
+        "a third answer",
+        "no pair",
+    ],
 )
 def test_marks_are_found_in_every_shape(bench, content, settings, labels):
     bench.refusal(content, *settings, name="data.jsonl" if content.startswith("{") else "data.csv")

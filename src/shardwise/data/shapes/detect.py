@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from shardwise.data.rows import RowError, excerpt
 from shardwise.data.shapes import names
 from shardwise.data.shapes.messages import Conversation, is_conversation, is_only_a_message
-from shardwise.data.shapes.values import as_structure, holds_text
+from shardwise.data.shapes.values import as_structure, as_yes_or_no, holds_text
 from shardwise.data.shapes.verdicts import VERDICTS, as_value
 
 RAW_TEXT, READY_TOKENS = "raw text", "ready tokens"
@@ -39,13 +39,12 @@ def detect(fields: dict[str, Any], written: list[str]) -> Shape:
     if "input_ids" in fields:
         return Shape(READY_TOKENS)
     conversation = next((name for name in names.CONVERSATION if _is_conversation(fields.get(name), name)), None)
-    for better, worse in names.PREFERENCE:
-        # UltraFeedback has the better conversation once more, as `messages`.
-        if better in fields and worse in fields and not (conversation and fields[conversation] == fields[better]):
-            raise RowError(
-                f"these are preference pairs ({better}, {worse}), and Shardwise trains on single replies. "
-                f"To train on the better ones alone, set {_preference_fix(fields, better, setting)}."
-            )
+    # UltraFeedback has the better conversation once more, as `messages`.
+    if (pair := preference_pair(fields)) and not (conversation and fields[conversation] == fields[pair[0]]):
+        raise RowError(
+            f"these are preference pairs ({', '.join(pair)}), and Shardwise trains on single replies. "
+            f"To train on the better ones alone, set {_preference_fix(fields, pair[0], setting)}."
+        )
     if conversation:
         return Shape("ShareGPT" if conversation == "conversations" else "messages", messages=conversation)
     prompts = [name for name in names.PROMPT if name in fields]
@@ -80,6 +79,14 @@ def detect(fields: dict[str, Any], written: list[str]) -> Shape:
         f"the column text stands beside {', '.join(spelled[name] for name in beside)}, so what to learn is not "
         f"clear. {fix}"
     )
+
+
+def preference_pair(fields: dict[str, Any]) -> tuple[str, str] | None:
+    """The columns of the better and the worse reply. A yes or a no under such a name marks the row's own reply."""
+    pair = next((pair for pair in names.PREFERENCE if all(name in fields for name in pair)), None)
+    if pair and as_yes_or_no(fields[pair[0]]) is not None and fields.keys() & {*names.CONVERSATION, *names.RESPONSE}:
+        return None
+    return pair
 
 
 def _unknown_shape(fields: dict[str, Any], spelled: dict[str, str], others: list[str], setting: Setting) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from shardwise.config.schema.data import Data
 from shardwise.data.shapes import names
 from shardwise.data.shapes.cells import Cells
+from shardwise.data.shapes.detect import preference_pair
 from shardwise.data.shapes.marks import Marks, leaves
 from shardwise.data.shapes.messages import Conversation
 from shardwise.data.shapes.verdicts import as_path, read_tests
@@ -34,7 +35,7 @@ def is_good_row(row: Cells, set_aside: dict[str, Any], is_raw_text: bool, data: 
     if (beside := _unexplained([row.unread() | set_aside], data, found)) is None:
         return False
     # Of a preference pair the user has picked one side, and lists of other candidates have verdicts of their own.
-    if any(better in row.fields and worse in row.fields for better, worse in names.PREFERENCE):
+    if preference_pair(row.fields):
         beside = [(path, value) for path, value in beside if not _SIDE.search(path)]
     beside = [(path, value) for path, value in beside if not (isinstance(value, list) and "." in path)]
     found.marks.observe("column", beside, found.where, is_raw_text)
