@@ -35,6 +35,7 @@ def parts(*pieces, key="text"):
         {" Question ": "Hi", "ANSWER": "Hello"},
         {"input": "Hi", "output": "Hello"},
         chat("Hi", "Hello"),
+        [dict(reversed(message.items())) for message in chat("Hi", "Hello")],
         {"contents": [{"role": "user", "parts": [{"text": "Hi"}]}, {"role": "model", "parts": [{"text": "Hello"}]}]},
         {"conversation": [{"human": "Hi", "assistant": "Hello"}]},
         {"conversation": [{"system": "", "input": "Hi", "output": "Hello"}]},

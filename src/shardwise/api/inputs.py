@@ -27,7 +27,7 @@ class Inputs:
     data: PreparedData
     fingerprints: dict[str, str]
     commits: dict[str, str]
-    held_out_by_tokens: bool
+    first_release: bool
 
 
 def find_run(config: Config) -> Config:
@@ -76,18 +76,18 @@ def with_model_commit(config: Config, state: RunState | None) -> Config:
     return config
 
 
-def read_inputs(config: Config, begun: RunState | None, hold_out_by_tokens: bool = False) -> Inputs:
+def read_inputs(config: Config, begun: RunState | None, first_release: bool = False) -> Inputs:
     """Whether they are still the run's is for `check_same_inputs` to say."""
     if not begun:
         sources = sources_fingerprint(config)  # first, since a file may change while it is tokenised
-        data = prepare(config, hold_out_by_tokens)
-        return Inputs(data, _fingerprints(data, sources), data.commits, hold_out_by_tokens)
-    by_tokens = begun.held_out_by == "tokens"
-    data = _unchanged_data(config, begun) or prepare(_with_data_commits(config, begun), by_tokens)
+        data = prepare(config, first_release)
+        return Inputs(data, _fingerprints(data, sources), data.commits, first_release)
+    first_release = begun.held_out_by == "tokens"
+    data = _unchanged_data(config, begun) or prepare(_with_data_commits(config, begun), first_release)
     readable = None
     with suppress(UserError):
         readable = sources_fingerprint(config)
-    return Inputs(data, _fingerprints(data, readable), begun.commits | data.commits, by_tokens)
+    return Inputs(data, _fingerprints(data, readable), begun.commits | data.commits, first_release)
 
 
 def _fingerprints(data: PreparedData, sources: str | None) -> dict[str, str]:

@@ -199,7 +199,7 @@ def _with_inputs(state: RunState, run: PreparedRun) -> RunState:
     state.began_in = state.began_in or str(run.folder.path if run.fresh else run.folder.last_place())
     state.learned, state.commits = run.asked.learned(), run.inputs.commits
     state.fingerprints |= run.fingerprints
-    state.held_out_by = "tokens" if run.inputs.held_out_by_tokens else "rows"
+    state.held_out_by = "tokens" if run.inputs.first_release else "rows"
     state.inputs = {"tokens": str(run.data.folder)} | ({"weights": str(run.weights)} if run.weights else {})
     return state
 

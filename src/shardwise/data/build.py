@@ -56,20 +56,20 @@ class _Side:
 
 
 def build(
-    config: Config, sources: list[Located], model_folder: Path, folder: Path, hold_out_by_tokens: bool = False
+    config: Config, sources: list[Located], model_folder: Path, folder: Path, first_release: bool = False
 ) -> Summary:
-    """`hold_out_by_tokens` is for a run that began when tokens chose the held-out examples.
+    """`first_release` is for a run that it began, whose held-out examples are chosen by their tokens.
 
     Such a run cannot change its settings, so what would refuse a new one only warns.
     """
     data, tokeniser = config.data, Tokeniser(config, model_folder)
-    if data.eval_fraction and not hold_out_by_tokens:
+    if data.eval_fraction and not first_release:
         train = _tokenise_for_holding_out(sources, data, tokeniser, folder / "train")
     else:
         train = _tokenise("path", sources, data, tokeniser, folder / "train")
     held_out = _tokenise("eval_path", sources, data, tokeniser, folder / "eval")
     sides = [side for side in (train, held_out) if side.sources]
-    if (warnings := _doubts(sides, data)) and not hold_out_by_tokens:
+    if (warnings := _doubts(sides, data)) and not first_release:
         raise UserError(warnings[0])
     warnings += [note for side in sides for note in side.tally.notes.sentences() + side.tally.marks.notes()]
     if data.system and not any(("system", "") in side.tally.used for side in sides):
@@ -78,7 +78,7 @@ def build(
     warnings += [warning for side in sides for warning in _judge(side, data, longest)]
 
     held, held_too_long = np.zeros(train.tally.kept, bool), 0
-    if data.eval_fraction and hold_out_by_tokens:
+    if data.eval_fraction and first_release:
         held = selection.hold_out(train.hashes[:, 0], data.eval_fraction)
     elif data.eval_fraction:
         held, held_too_long = _held_out_rows(train, data)

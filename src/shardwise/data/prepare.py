@@ -32,19 +32,18 @@ _HASHED_BYTES = 64 << 20  # a larger file is known by its size and times
 _MODEL_FILES = ("config.json", "generation_config.json", "*token*", "vocab*", "merges.txt", "tekken.json", "*.jinja")
 
 
-def prepare(config: Config, hold_out_by_tokens: bool = False) -> PreparedData:
-    """`hold_out_by_tokens` is for runs that the first release began."""
+def prepare(config: Config, first_release: bool = False) -> PreparedData:
+    """`first_release` is for a run that it began: see `build`."""
     check_sources(config)
     model_folder = hub.tokenizer_folder(config.model)
     sources = [
         (hub_sets.downloaded(request) or hub_sets.download(request)) if request.on_hub else locate_on_disk(request)
         for request in requests(config.data)
     ]
-    by_tokens = hold_out_by_tokens and bool(config.data.eval_fraction)
-    folder = _cache_entry(config, sources, model_folder, by_tokens)
+    folder = _cache_entry(config, sources, model_folder, first_release)
     if not is_whole(folder):
         try:
-            _build_once(folder, partial(build, config, sources, model_folder, hold_out_by_tokens=by_tokens))
+            _build_once(folder, partial(build, config, sources, model_folder, first_release=first_release))
         except OSError as error:
             raise UserError(
                 f"Cannot write the tokens to {folder.parent}: {error.strerror or error}. "
@@ -106,13 +105,13 @@ def _model_files(folder: Path) -> list[Path]:
     return sorted(found.union(folder.glob("additional_chat_templates/*.jinja")))
 
 
-def _cache_entry(config: Config, sources: list[Located], model_folder: Path, by_tokens: bool = False) -> Path:
+def _cache_entry(config: Config, sources: list[Located], model_folder: Path, first_release: bool = False) -> Path:
     code = Path(__file__).parent
     inputs = {
         "settings": config.data.model_dump(),
         "data": [[(str(file), _identity(file)) for file in located.files] for located in sources],
         "model": {file.name: _identity(file) for file in _model_files(model_folder)},
-        "by_tokens": by_tokens,
+        "first_release": first_release,
         "template": config.model.chat_template and read_template(config.model.chat_template),
         "code": [_identity(file) for file in sorted([*code.rglob("*.py"), *code.glob("*.jinja")])],
         "libraries": [version("transformers"), version("tokenizers")],

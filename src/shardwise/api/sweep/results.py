@@ -112,10 +112,8 @@ def _trial_status(run: RunFolder, entry: TrialEntry, jobs: dict[str, Job] | None
 
 def _not_comparable(trials: list[TrialStatus]) -> str | None:
     """Evaluation losses can be ranked only if they are taken over the same rows, and the same parts of them."""
-    states = [RunFolder(trial.dir).state() for trial in trials if trial.state == "finished"]
-    rows = {state.fingerprints.get("held_out") for state in states} - {None}
-    parts = {state.learned.get("data.train_on") for state in states}
-    if max(len(rows), len(parts)) < 2 or len({state.fingerprints.get("data") for state in states}) < 2:
+    finished = [RunFolder(trial.dir).state() for trial in trials if trial.state == "finished"]
+    if len({state.fingerprints.get("held_out") for state in finished} - {None}) < 2:
         return None
     return (
         "The evaluation losses are not comparable, so the trials are not ranked: they were taken over different "

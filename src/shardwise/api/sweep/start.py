@@ -50,7 +50,7 @@ def sweep(spec: Sweep, *, submit: bool = False, dry_run: bool = False, fresh: bo
     in_queue = _in_queue(earlier)
     if in_queue and fresh:
         raise UserError(f"{len(in_queue)} trials of {spec.dir} are still with SLURM. Run `shardwise stop` on it first.")
-    planner = TrialPlanner(dry_run, fresh, not fresh and any(map(_holds_out_by_tokens, earlier)))
+    planner = TrialPlanner(dry_run, fresh, not fresh and any(map(_is_of_first_release, earlier)))
     entries, prepared = _prepare(spec, planner, in_queue, submit, dry_run, fresh)
     runs = [run for run in prepared if not run.finished]
     arrays = _accepted(_arrays(runs), entries, dry_run) if submit else []
@@ -95,8 +95,8 @@ def _in_queue(runs: list[RunFolder]) -> set[str]:
         return set()
 
 
-def _holds_out_by_tokens(run: RunFolder) -> bool:
-    """Then the other trials do too, or they could not be compared with it."""
+def _is_of_first_release(run: RunFolder) -> bool:
+    """Then the other trials hold rows out as it does, or they could not be compared with it."""
     with suppress(UserError):
         return run.has_begun() and run.state().held_out_by == "tokens"
     return False

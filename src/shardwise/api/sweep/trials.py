@@ -30,8 +30,8 @@ class ImpossibleError(UserError):
 
 
 class TrialPlanner:
-    def __init__(self, dry_run: bool, fresh: bool, hold_out_by_tokens: bool = False) -> None:
-        self._dry_run, self._fresh, self._by_tokens = dry_run, fresh, hold_out_by_tokens
+    def __init__(self, dry_run: bool, fresh: bool, first_release: bool = False) -> None:
+        self._dry_run, self._fresh, self._first_release = dry_run, fresh, first_release
         self._inputs: dict[str, Inputs] = {}
         self._first: dict[str, PreparedRun] = {}
         self._plans: dict[str, tuple[Config, Resolved]] = {}
@@ -42,7 +42,7 @@ class TrialPlanner:
         pinned = with_model_commit(config, begun)
         key = repr([pinned.model, pinned.data, begun and begun.fingerprints])  # a begun trial keeps its own tokens
         if key not in self._inputs:
-            self._inputs[key] = read_inputs(pinned, begun, self._by_tokens)
+            self._inputs[key] = read_inputs(pinned, begun, self._first_release)
         inputs = self._inputs[key]
         try:
             asked, resolved = self._plan(pinned, inputs.data)

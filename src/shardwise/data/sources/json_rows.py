@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.data.rows import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Row, RowError, WrittenNumber, excerpt
-from shardwise.data.shapes.messages import is_message
+from shardwise.data.shapes.messages import is_message, is_only_a_message
 from shardwise.data.shapes.values import holds_text
 from shardwise.data.sources.decoding import TextFile
 from shardwise.errors import UserError
@@ -19,6 +19,7 @@ from shardwise.errors import UserError
 _BLOCK = 1 << 22
 _GAP = re.compile(r"[\s,\ufeff\x1a\x1e]+|```\w*")  # a chat model puts its answer in a code fence
 _CONVERSATION = re.compile(r'\[\s*\{\s*"(role|from)"', re.IGNORECASE)
+_FIRST_OBJECT = re.compile(r"\[\s*(?=\{)")
 _WRAPPERS = ("data", "rows", "examples", "records", "items", "train")
 
 
@@ -53,7 +54,7 @@ def read_json(path: Path, file: TextFile) -> Iterator[Row]:
                 continue
             if gap := _GAP.match(text, start):
                 end = gap.end()
-            elif text[start] == "]" if in_array else text[start] == "[" and not _CONVERSATION.match(text, start):
+            elif text[start] == "]" if in_array else text[start] == "[" and not _is_conversation(text, start):
                 in_array, end = not in_array, start + 1
             else:
                 value, end = _decode(text, start, line)
@@ -67,6 +68,17 @@ def read_json(path: Path, file: TextFile) -> Iterator[Row]:
             raise RowError("the array is never closed, so the file seems cut short. Copy or export it again.")
     except RowError as error:
         raise UserError(f"{path}, line {line}: {error}") from None
+
+
+def _is_conversation(text: str, start: int) -> bool:
+    """A list of messages is one row, whatever the order of their keys. Any other list holds rows."""
+    if _CONVERSATION.match(text, start):
+        return True
+    first = _FIRST_OBJECT.match(text, start)
+    try:
+        return first is not None and is_only_a_message(DECODER.raw_decode(text, first.end())[0])
+    except (ValueError, RecursionError, RowError):
+        return False  # reading it as a row says what is wrong
 
 
 def _decode(text: str, start: int, line: int) -> tuple[Any, int]:
