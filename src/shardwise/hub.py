@@ -1,23 +1,34 @@
 """A model's name becomes a folder on this machine. Only data files are fetched: never code, never pickles."""
 
+import errno
 import hashlib
 import json
 import sys
-from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from shardwise.config.schema.learning import Model
 from shardwise.errors import UserError
+from shardwise.stored.quantisation import USE_INSTEAD
+from shardwise.stored.tensors import StoredTensor, has_weights, stored_tensors
 
 _SAMPLE_BYTES = 4096
-_MAX_HEADER_BYTES = 100_000_000  # the safetensors format's own limit
 
-_FILES = {
-    "config": ["config.json"],
-    "tokenizer": ["*.json", "*.jinja", "*.txt", "tokenizer.model*"],
-    "weights": ["*.json", "*.jinja", "*.txt", "tokenizer.model*", "model*.safetensors"],
-}
+# By name, since `*.json` would also ask for files such as original/params.json, which a whole cache may lack.
+_CONFIG = ["config.json", "adapter_config.json"]
+_TOKENIZER = [
+    *_CONFIG,
+    *(
+        "generation_config.json",
+        "model.safetensors.index.json",
+        "chat_template.j*",
+        "additional_chat_templates/*.jinja",
+    ),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "tekken.json", "vocab.json", "vocab.txt"),
+    *("merges.txt", "special_tokens_map.json", "added_tokens.json"),
+]
+_FILES = {"config": _CONFIG, "tokenizer": _TOKENIZER, "weights": [*_TOKENIZER, "model*.safetensors"]}
 
 
 def config_folder(model: Model) -> Path:
@@ -34,9 +45,9 @@ def weights_folder(model: Model) -> Path:
     """A folder that holds the whole model."""
     folder = _folder(model, "weights")
     if not any(folder.glob("model*.safetensors")):
+        convert = "Load it with transformers, call save_pretrained(FOLDER), and set model.name=FOLDER."
         raise UserError(
-            f"model.name={model.name} has no model*.safetensors weights. "
-            "Load it with transformers, call save_pretrained(FOLDER), and set model.name=FOLDER."
+            f"model.name={model.name} has no model*.safetensors weights. {_holds(model, folder) or convert}"
         )
     return folder
 
@@ -46,19 +57,38 @@ def weights_on_disk(model: Model) -> Path | None:
     if Path(model.name).is_absolute():
         return weights_folder(model)
     folder = tokenizer_folder(model)
-    return folder if all(path.is_file() for path in weight_files(folder)) else None
+    return folder if has_weights(folder) else None
 
 
 def _folder(model: Model, files: str) -> Path:
     is_local = Path(model.name).is_absolute()
     folder = Path(model.name) if is_local else _download(model, files)
-    if not folder.is_dir():
+    if is_local and folder.suffix == ".gguf":
+        raise UserError(f"model.name={model.name} is a GGUF file, which cannot be read. {USE_INSTEAD}")
+    if is_local and not folder.is_dir():
         raise UserError(f"model.name={model.name}: no such folder.")
     if not (folder / "config.json").is_file():
-        adapter = " It holds an adapter: merge it first, with `shardwise export RUN --merge`."
-        hint = adapter if (folder / "adapter_config.json").is_file() else " Name a transformers model."
-        raise UserError(f"model.name={model.name} has no config.json.{hint}")
+        hint = _holds(model, folder) or "Name a transformers model."
+        raise UserError(f"model.name={model.name} has no config.json. {hint}")
     return folder
+
+
+def _holds(model: Model, folder: Path) -> str | None:
+    """What a folder or repository holds in place of a model, and what to do about it."""
+    names = [path.name for path in folder.glob("*")]
+    if "adapter_config.json" in names:
+        return (
+            "It holds an adapter, which cannot be trained further. Name a merged model: `shardwise export RUN --merge` "
+            "makes one from a Shardwise run, and peft's merge_and_unload() from any other adapter."
+        )
+    if not Path(model.name).is_absolute():
+        from huggingface_hub import errors, list_repo_files
+
+        with suppress(errors.HTTPError, OSError):
+            names = list_repo_files(model.name, revision=model.revision)
+    if any(name.endswith(".gguf") for name in names):
+        return f"It holds GGUF files, which cannot be read. {USE_INSTEAD}"
+    return None
 
 
 @cache  # one command asks for the same files several times
@@ -81,43 +111,47 @@ def _download(model: Model, files: str) -> Path:
         raise UserError(
             f"{name} is neither a folder nor a model on the Hub. Check the spelling; if private, run `hf auth login`."
         ) from None
-    except (errors.HfHubHTTPError, OSError) as error:
+    except (errors.HTTPError, errors.XetDownloadError, OSError, RuntimeError) as error:  # Xet raises the last
+        if not isinstance(error, OSError):  # after a proxy's refusal, the library does not look in its cache
+            with suppress(OSError):
+                cached = snapshot_download(
+                    model.name, revision=model.revision, allow_patterns=_FILES[files], local_files_only=True
+                )
+                return Path(cached)
+        reason = next(iter(str(error).splitlines()), type(error).__name__)
         raise UserError(
-            f"{name} is not a folder, is not in the cache, and could not be downloaded ({str(error).splitlines()[0]}). "
-            "Check the spelling and your access (`hf auth login`), or download it where there is a network."
+            f"{name} is not a folder, is not in the cache, and could not be downloaded ({reason}). {_remedy(error)}"
         ) from None
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """As transformers chooses them; a folder may also hold the shards of an earlier save."""
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.is_file() or not index.is_file():
-        return [single]
-    return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+def _remedy(error: BaseException) -> str:
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    status = getattr(response, "status_code", None)
+    if status == 429:
+        return "The Hub is limiting your requests. Wait a few minutes; `hf auth login` raises the limit."
+    if status in (401, 403, 404):
+        return "Check the spelling and your access (`hf auth login`)."
+    if status:
+        return "The Hub has a fault. Try again later."
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS):
+        return "Set HF_HOME to a folder with room that you can write to."
+    if isinstance(error, FileNotFoundError):  # the Hub was never reached
+        return "Check the spelling, or download it where there is a network."
+    return "Check the network and any proxy, and repeat the command: whole files are not fetched again."
 
 
 def weights_fingerprint(folder: Path) -> str:
     """Covers config.json and the start, middle and end of each tensor: reading all of a large model takes minutes."""
-    config = json.loads((folder / "config.json").read_bytes())
+    try:
+        config = json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError):
+        raise UserError(f"{folder / 'config.json'} is missing or damaged. Download or copy the model again.") from None
     settings = {key: value for key, value in config.items() if key not in ("transformers_version", "_name_or_path")}
-    samples = {name: sample for path in weight_files(folder) for name, sample in _sample_tensors(path)}
+    samples = {name: _sample(tensor) for name, tensor in stored_tensors(folder).items()}
     return hashlib.sha256(json.dumps([settings, samples], sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _sample_tensors(path: Path) -> Iterator[tuple[str, str]]:
-    try:
-        with path.open("rb") as file:
-            header_size, file_size = int.from_bytes(file.read(8), "little"), path.stat().st_size
-            header = json.loads(file.read(min(header_size, file_size, _MAX_HEADER_BYTES)))
-            header.pop("__metadata__", None)
-            for name, entry in header.items():
-                start, end = (8 + header_size + offset for offset in entry["data_offsets"])
-                if end > file_size:
-                    raise ValueError("cut short")
-                size, digest = min(_SAMPLE_BYTES, end - start), hashlib.sha256()
-                for position in (start, (start + end - size) // 2, end - size):
-                    file.seek(position)
-                    digest.update(file.read(size))
-                yield name, digest.hexdigest()
-    except (OSError, ValueError):
-        raise UserError(f"{path} is missing, cut short or damaged. Download or copy the model again.") from None
+def _sample(tensor: StoredTensor) -> str:
+    size = min(_SAMPLE_BYTES, tensor.size)
+    offsets = (0, (tensor.size - size) // 2, tensor.size - size)
+    return hashlib.sha256(b"".join(tensor.read(offset, size) for offset in offsets)).hexdigest()

@@ -1,23 +1,52 @@
 """The base model: what is checked before a launch, and what a run keeps of it."""
 
-import json
 import logging
 import shutil
 from pathlib import Path
+from typing import Any
 
 from shardwise import hub
 from shardwise.config import Config
 from shardwise.data.chat import USE_PLAIN
+from shardwise.data.model_files import end_ids, read_model_json
 from shardwise.data.prepare import PreparedData
 from shardwise.data.untrained import untrained_tokens
 from shardwise.files import drafted
+from shardwise.model.check import check_tensors
+from shardwise.model.portable import carry_tokenizer, plain_config, write_json
+from shardwise.plan.shape import folder_shape
+from shardwise.stored.quantisation import read_scheme
+from shardwise.stored.tensors import has_own_head
 
 log = logging.getLogger(__name__)
 
 
 def check_weights(config: Config, weights: Path, data: PreparedData | None) -> None:
     """`data` is None while a job has yet to tokenise it."""
-    if data and config.method.adapters and (tokens := untrained_tokens(weights, data.summary.special_tokens)):
+    name = config.model.name
+    shape, settings = folder_shape(weights, name), read_model_json(weights / "config.json")
+    check_tensors(weights, shape, read_scheme(settings, name))
+    if settings.get("tie_word_embeddings") and not shape.tied:
+        log.warning(
+            f"The config.json of {name} ties the head to the embedding, but the stored head differs. "
+            "As in transformers, it is loaded untied."
+        )
+    if (weights / "adapter_config.json").is_file():
+        log.warning(f"{name} also holds an adapter, which is not applied. If it should be, merge it first.")
+    if shape.positions and config.data.max_length > shape.positions:
+        longest = f" The longest example has {data.summary.longest} tokens." if data else ""
+        log.warning(
+            f"data.max_length={config.data.max_length} is beyond the {shape.positions} positions of {name} "
+            f"(max_position_embeddings, with any RoPE scaling).{longest} "
+            f"data.max_length={shape.positions} keeps examples within them."
+        )
+    if data and config.method.adapters:
+        warn_of_untrained_tokens(config, weights, data)
+        _warn_of_lost_end_token(config, weights, data)
+
+
+def warn_of_untrained_tokens(config: Config, weights: Path, data: PreparedData) -> None:
+    if tokens := untrained_tokens(weights, data.summary.special_tokens):
         log.warning(
             f"{config.model.name} seems never to have learned {', '.join(tokens)}, and method={config.method.name} "
             "leaves embeddings untrained, so the model may never end a reply. "
@@ -25,17 +54,37 @@ def check_weights(config: Config, weights: Path, data: PreparedData | None) -> N
         )
 
 
+def _warn_of_lost_end_token(config: Config, weights: Path, data: PreparedData) -> None:
+    known = end_ids(_generation_settings(weights) or read_model_json(weights / "config.json"))
+    used = data.summary.special_tokens
+    if lost := [used[token] for token in data.end_token_ids if token in used and token not in known]:
+        log.warning(
+            f"{config.model.name} does not stop on {', '.join(lost)}, and peft and servers take that setting from the "
+            "base model, not from an adapter. Serve `shardwise export RUN --merge`, or pass "
+            "generation_config=GenerationConfig.from_pretrained(ADAPTER) to generate()."
+        )
+
+
 def write_skeleton(config: Config, data: PreparedData, skeleton: Path) -> None:
     """Copied into the run, so that exporting needs neither the Hub nor the cache."""
     base, tokenizer = hub.tokenizer_folder(config.model), data.folder / "tokenizer"
     with drafted(skeleton) as draft:
-        shutil.copytree(tokenizer, draft) if tokenizer.is_dir() else draft.mkdir()
-        shutil.copyfile(base / "config.json", draft / "config.json")
+        draft.mkdir()
+        if tokenizer.is_dir():
+            shutil.copytree(tokenizer, draft, dirs_exist_ok=True)
+            carry_tokenizer(base, draft)
 
-        source = base / "generation_config.json"
-        generation = json.loads(source.read_bytes()) if source.is_file() else {}
-        own = generation.get("eos_token_id")
-        end_tokens = [*data.end_token_ids, *(own if isinstance(own, list) else [] if own is None else [own])]
+        settings = plain_config(read_model_json(base / "config.json"))
+        if settings.get("tie_word_embeddings") and has_own_head(base):
+            settings["tie_word_embeddings"] = False
+        write_json(draft / "config.json", settings)
+
+        generation = _generation_settings(base)
         generation.pop("_from_model_config", None)  # with it, config.json's end token would win
-        generation["eos_token_id"] = list(dict.fromkeys(end_tokens)) or None
-        (draft / "generation_config.json").write_text(json.dumps(generation, indent=2))
+        generation["eos_token_id"] = list(dict.fromkeys([*data.end_token_ids, *end_ids(generation)])) or None
+        write_json(draft / "generation_config.json", generation)
+
+
+def _generation_settings(folder: Path) -> dict[str, Any]:
+    path = folder / "generation_config.json"
+    return read_model_json(path) if path.is_file() else {}

@@ -32,7 +32,7 @@ class Chat:
         from shardwise.model.generate import Speaker
 
         transformers.logging.disable_progress_bar()
-        self._speaker = Speaker(weights, folder.skeleton, adapter)
+        self._speaker = Speaker(weights, folder.skeleton, adapter, qlora=not base and config.method.name == "qlora")
         self._system = config.data.system if system is None else system
         self.reset()
 

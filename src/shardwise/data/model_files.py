@@ -18,7 +18,8 @@ def load_tokenizer(folder: Path, template_file: str | None = None) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # Where mistral-common is installed, a tekken.json would give a tokenizer that has no chat template.
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
     except Exception as error:  # tokenizers raises the bare class
         raise UserError(f"The tokenizer in {folder} cannot be loaded: {str(error).strip().splitlines()[0]}") from None
     if template_file:
@@ -36,15 +37,19 @@ def read_template(path: str) -> str:
 
 def configured_end_ids(folder: Path) -> list[int]:
     """The tokens that the model's own files say generation stops on."""
-    ids: list[int] = []
-    for path in (folder / "config.json", folder / "generation_config.json"):
-        found = read_model_json(path).get("eos_token_id") if path.is_file() else None
-        ids += [found] if isinstance(found, int) else found or []
-    return list(dict.fromkeys(ids))
+    paths = [path for path in (folder / "config.json", folder / "generation_config.json") if path.is_file()]
+    return list(dict.fromkeys(token for path in paths for token in end_ids(read_model_json(path))))
+
+
+def end_ids(settings: dict[str, Any]) -> list[int]:
+    found = settings.get("eos_token_id")
+    return [found] if isinstance(found, int) else found or []
 
 
 def read_model_json(path: Path) -> dict[str, Any]:
     try:
-        return json.loads(path.read_bytes())
+        if not isinstance(settings := json.loads(path.read_bytes()), dict):
+            raise ValueError("it is not a JSON object")
     except (OSError, ValueError) as error:
         raise UserError(f"{path} cannot be read ({error}). Download or save the model again.") from None
+    return settings

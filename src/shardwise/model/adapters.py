@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from shardwise.config import Config
 from shardwise.model.precision import compute_dtype
-from shardwise.model.quantised import QuantisedLinear
+from shardwise.model.quantised import NF4, FourBit, QuantisedLinear
 
 
 def lora_config(config: Config, model_type: str) -> Any:
@@ -37,8 +37,7 @@ def add_adapters(model: Any, config: Config) -> None:
         if isinstance(module, LoraLayer):
             module.cast_input_dtype_enabled = False  # autocast would only cast it back
     if config.method.name == "qlora":
-        for layer in model.model.layers:
-            _quantise_linears(layer, compute_dtype(config))
+        _quantise_linears(model, compute_dtype(config))
 
 
 def initial_adapter(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
@@ -50,9 +49,11 @@ def initial_adapter(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
     return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
 
-def _quantise_linears(module: nn.Module, dtype: torch.dtype) -> None:
-    for name, child in module.named_children():
-        if isinstance(child, nn.Linear):
-            setattr(module, name, QuantisedLinear(child, dtype))
-        elif not name.startswith("lora_"):
-            _quantise_linears(child, dtype)
+def _quantise_linears(model: Any, dtype: torch.dtype) -> None:
+    """A base that is stored in 4 bits keeps its own format, and the layers that it left unquantised."""
+    stored = getattr(model.config, "four_bit_weights", None)
+    for name, module in list(model.model.layers.named_modules(prefix="model.layers")):
+        if isinstance(module, nn.Linear) and ".lora_" not in name:
+            form = stored.get(f"{name.removesuffix('.base_layer')}.weight") if stored else NF4
+            if form:
+                model.set_submodule(name, QuantisedLinear(module, dtype, FourBit(*form)))

@@ -10,17 +10,43 @@ from transformers.initialization import no_init_weights
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from shardwise.config import Config
+from shardwise.data.model_files import read_model_json
 from shardwise.model.adapters import add_adapters
 from shardwise.model.attention import choose_kernel
+from shardwise.model.check import Shapes
 from shardwise.model.matmul import use_best_product
 from shardwise.model.packed import ATTENTION, PackedModel
 from shardwise.model.precision import compute_dtype, master_dtype
 from shardwise.model.private import allow_compiling_checkpointed_layers
+from shardwise.model.quantised import FourBit
 from shardwise.model.recompute import enable_recomputation
+from shardwise.stored.quantisation import CONFIG_KEYS, four_bit_state
+from shardwise.stored.tensors import HEAD, has_own_head, has_weights, stored_tensors
 
 
-def read_architecture(folder: Path) -> PreTrainedConfig:
-    return AutoConfig.from_pretrained(folder, trust_remote_code=False, attn_implementation=ATTENTION)
+def read_architecture(
+    folder: Path, skeleton: Path | None = None, attention: str | None = ATTENTION
+) -> PreTrainedConfig:
+    """Of the model as it is built here. Its weights decide the tie, unless a run's `skeleton` has recorded it."""
+    architecture = AutoConfig.from_pretrained(folder, trust_remote_code=False, attn_implementation=attention)
+    if skeleton:
+        architecture.tie_word_embeddings = bool(read_model_json(skeleton / "config.json").get("tie_word_embeddings"))
+    elif architecture.tie_word_embeddings and has_own_head(folder):
+        architecture.tie_word_embeddings = False
+    for key in CONFIG_KEYS:  # the weights are unpacked here, not by transformers
+        vars(architecture).pop(key, None)
+    if has_weights(folder):
+        tensors = stored_tensors(folder)
+        states = {name: four_bit_state(tensors, name) for name in tensors}
+        architecture.four_bit_weights = {name: list(FourBit.of(state)) for name, state in states.items() if state}
+    return architecture
+
+
+def parameter_shapes(architecture: PreTrainedConfig) -> Shapes:
+    """Of the stock model. A tied head goes by the embedding's name."""
+    parameters = dict(stock_model(architecture, init_empty_weights()).named_parameters())
+    tied = {HEAD} if architecture.tie_word_embeddings else set()
+    return {name: tuple(parameter.shape) for name, parameter in parameters.items() if name not in tied}
 
 
 def stock_model(architecture: PreTrainedConfig, placement: AbstractContextManager) -> PreTrainedModel:

@@ -1,23 +1,33 @@
-"""Talking to a base or tuned model, with plain transformers."""
+"""Talking to a base or tuned model: the stock model, with the weights as training reads them."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig, TextStreamer
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig, TextStreamer
 
 from shardwise.data.chat import prompt_ids
+from shardwise.data.model_files import load_tokenizer
+from shardwise.model.build import parameter_shapes, read_architecture
+from shardwise.model.weights import ModelWeights
 
 
 class Speaker:
     """`skeleton` holds the tokenizer and the generation config that the run trained for."""
 
-    def __init__(self, weights: Path, skeleton: Path, adapter: Path | None = None) -> None:
-        self.tokenizer = AutoTokenizer.from_pretrained(skeleton, trust_remote_code=False)
-        self.end_tokens = GenerationConfig.from_pretrained(skeleton).eos_token_id
-        placement = {"device_map": "auto", "dtype": "auto"} if torch.cuda.is_available() else {"dtype": torch.float32}
-        self.model = AutoModelForCausalLM.from_pretrained(weights, trust_remote_code=False, **placement)
+    def __init__(self, weights: Path, skeleton: Path, adapter: Path | None = None, qlora: bool = False) -> None:
+        self.tokenizer, self._generation = load_tokenizer(skeleton), GenerationConfig.from_pretrained(skeleton)
+        architecture = read_architecture(weights, skeleton if adapter else None, attention=None)
+        on_gpu, stored = torch.cuda.is_available(), ModelWeights(weights)
+        dtype = (architecture.dtype or torch.bfloat16) if on_gpu else torch.float32
+        state = {
+            name: stored.frozen(name, shape, dtype, qlora) for name, shape in parameter_shapes(architecture).items()
+        }
+        self.model = MODEL_FOR_CAUSAL_LM_MAPPING[type(architecture)].from_pretrained(
+            None, config=architecture, state_dict=state, dtype=dtype, device_map="auto" if on_gpu else None
+        )
+        self.model.generation_config = GenerationConfig()  # its values would fill in whatever `reply` leaves unset
         if adapter:
             from peft import PeftModel
 
@@ -32,9 +42,11 @@ class Speaker:
     ) -> str:
         """By default the most likely token each time, so that answers can be compared."""
         prompt = torch.tensor([prompt_ids(self.tokenizer, list(messages))], device=self.model.device)
-        sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+        # Only sampling follows the model's own settings, such as top_p and repetition_penalty.
+        chosen = self._generation.to_diff_dict() | {"temperature": temperature} if temperature else {}
+        fixed = {"do_sample": temperature > 0, "max_new_tokens": max_tokens, "max_length": None, "use_cache": True}
         settings = GenerationConfig(
-            max_new_tokens=max_tokens, eos_token_id=self.end_tokens, pad_token_id=0, use_cache=True, **sampling
+            **chosen | fixed | {"eos_token_id": self._generation.eos_token_id, "pad_token_id": 0}
         )
         output = self.model.generate(
             input_ids=prompt,

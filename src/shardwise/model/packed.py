@@ -8,9 +8,9 @@ from shardwise.config import Config
 from shardwise.model.attention import Kernel, packed_attention, plain_kernel
 from shardwise.model.batch import Batch
 from shardwise.model.loss import LossHead
+from shardwise.stored.tensors import EMBEDDING, HEAD
 
 ATTENTION = "shardwise_packed"
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 AttentionInterface.register(ATTENTION, packed_attention)
 

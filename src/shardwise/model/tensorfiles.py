@@ -11,32 +11,37 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
+from shardwise.stored.tensors import read_header
+
+_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
 class TensorFiles(Mapping[str, Tensor]):
     """Tensors are memory-mapped, and each on its own: only the pages that are used are read, and none outlives it."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
-        self._paths: dict[str, Path] = {}
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        for path in paths:
-            with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118
-                    self._paths[name], self.shapes[name] = path, tuple(file.get_slice(name).get_shape())
+        self.stored = {name: tensor for path in paths for name, tensor in read_header(path).items()}
+        self.shapes = {name: tensor.shape for name, tensor in self.stored.items()}
 
     def __getitem__(self, name: str) -> Tensor:
-        with safe_open(self._paths[name], "pt") as file:
+        with safe_open(self.stored[name].path, "pt") as file:
             return file.get_tensor(name)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._paths
+        return name in self.stored
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._paths)
+        return iter(self.stored)
 
     def __len__(self) -> int:
-        return len(self._paths)
+        return len(self.stored)
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """Judged by the extremes, which takes no memory. Torch cannot compare 8-bit floats, so those are widened."""
+    if not tensor.is_floating_point() or not tensor.numel():
+        return True
+    return all(map(math.isfinite, torch.aminmax(tensor.bfloat16() if tensor.itemsize == 1 else tensor)))
 
 
 def write_tensors(

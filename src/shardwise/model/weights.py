@@ -1,50 +1,91 @@
 """Where each parameter's first value comes from: a checkpoint, the base model, or an adapter's initialisation."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from shardwise.data.model_files import read_model_json
 from shardwise.errors import UserError
-from shardwise.hub import weight_files
 from shardwise.model.adapters import initial_adapter
-from shardwise.model.quantised import quantise
-from shardwise.model.tensorfiles import TensorFiles
+from shardwise.model.check import find_parts
+from shardwise.model.quantised import FourBit, dequantise, pack, quantise, scaled
+from shardwise.model.tensorfiles import TensorFiles, is_finite
+from shardwise.stored.quantisation import FP8, four_bit_state, fp8_block, fp8_scale, read_scheme
+from shardwise.stored.tensors import FLOATS, weight_files
 
-_EXPERT_PARTS = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
+log = logging.getLogger(__name__)
 
 
-def stored_parts(name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-    """The tensors in a Hugging Face file that, end to end, make up a parameter. Mixtral has one per expert."""
-    block, is_expert, matrix = name.partition(".mlp.experts.")
-    if not is_expert:
-        return {name.replace(".mlp.gate.", ".block_sparse_moe.gate."): shape}
-    experts, rows, columns = shape
-    parts = _EXPERT_PARTS[matrix]
-    return {
-        f"{block}.block_sparse_moe.experts.{expert}.{part}.weight": (rows // len(parts), columns)
-        for expert in range(experts)
-        for part in parts
-    }
+class ModelWeights:
+    """The parameters in a Hugging Face folder, however they are stored."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._files = folder, TensorFiles(weight_files(folder))
+        settings = read_model_json(folder / "config.json")
+        self._scheme, self._tied = read_scheme(settings, str(folder)), bool(settings.get("tie_word_embeddings"))
+        self._is_four_bit = any(four_bit_state(self._files.stored, name) for name in self._files)
+
+    def get(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        parts = find_parts(self._files.stored, name, shape, self._tied)
+        tensors = [self._floats(part) for part in parts]
+        for (part, needed), tensor in zip(parts.items(), tensors, strict=True):
+            if (found := tuple(tensor.shape)) != needed:
+                raise UserError(f"The model in {self._folder} gives {part} the shape {found}, not {needed}.")
+        return tensors[0] if len(tensors) == 1 else torch.cat(tensors).view(shape)
+
+    def packed(self, name: str) -> Tensor:
+        """For a `QuantisedLinear`. Stored 4-bit codes are taken as they are."""
+        if not (state := four_bit_state(self._files.stored, name)):
+            return quantise(self._floats(name))
+        scales = self._files[f"{name}.absmax"]
+        if block := state.get("nested_blocksize"):
+            factors = self._files[f"{name}.nested_absmax"].repeat_interleave(block)[: len(scales)]
+            scales = self._files[f"{name}.nested_quant_map"][scales.long()] * factors + state["nested_offset"]
+        return pack(self._files[name], scales)
+
+    def frozen(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, qlora: bool) -> Tensor:
+        """As adapters were trained against it: rounded, or quantised."""
+        if qlora and name.endswith("_proj.weight") and not self._is_four_bit:
+            return dequantise(self.packed(name), shape, dtype)
+        return self.get(name, shape).to(dtype)
+
+    def non_finite(self, share: slice) -> list[str]:
+        """Reads that share of the tensors. 4-bit codes are passed over, since they may be stored as floats."""
+        names = [name for name in list(self._files)[share] if not four_bit_state(self._files.stored, name)]
+        return [name for name in names if not is_finite(self._files[name])]
+
+    def _floats(self, name: str) -> Tensor:
+        stored = self._files.stored
+        if name not in stored:
+            raise UserError(f"The model in {self._folder} has no {name}, which its config.json needs.")
+        if state := four_bit_state(stored, name):
+            return dequantise(self.packed(name), tuple(state["shape"]), torch.float32, FourBit.of(state))
+        if stored[name].dtype in FLOATS:
+            return self._files[name]
+        scale = fp8_scale(stored, name) if stored[name].dtype in FP8 else None
+        if self._scheme and scale and (block := fp8_block(self._scheme, stored[name].shape, stored[scale].shape)):
+            return scaled(self._files[name], self._files[scale], block)
+        raise UserError(f"The model in {self._folder} stores {name} as {stored[name].dtype}, with no scales for it.")
 
 
 class Weights:
     def __init__(self, base: Path, seed: int, trained: Mapping[str, Tensor] | None = None) -> None:
-        self._folder, self._base = base, TensorFiles(weight_files(base))
-        self._seed, self._trained = seed, trained or {}
+        self._base, self._seed, self._trained = ModelWeights(base), seed, trained or {}
+        # The ranks share the reading, so each must speak: only the first one's warnings are shown.
+        share = slice(dist.get_rank(), None, dist.get_world_size()) if dist.is_initialized() else slice(None)
+        if not trained and (broken := self._base.non_finite(share)):
+            log.error(
+                f"The model in {base} has values that are not finite in {', '.join(broken[:3])}. "
+                "A step that uses them fails, and so does an export that holds them. Use a whole copy of the model."
+            )
 
     def get(self, name: str, shape: tuple[int, ...], quantised: bool = False) -> Tensor:
         if name in self._trained:
             return self._trained[name]
         if ".lora_" in name:
             return initial_adapter(name, shape, self._seed)
-        if quantised:
-            return quantise(self._base[name])
-        parts = {name: shape} if name in self._base else stored_parts(name, shape)
-        for part, part_shape in parts.items():
-            if (found := self._base.shapes.get(part)) != part_shape:
-                problem = f"gives {part} the shape {found}" if found else f"has no {part}"
-                raise UserError(f"The model in {self._folder} {problem}, but its config.json needs {part_shape}.")
-        tensors = [self._base[part] for part in parts]
-        return tensors[0] if len(tensors) == 1 else torch.cat(tensors).view(shape)
+        return self._base.packed(name) if quantised else self._base.get(name, shape)

@@ -2,16 +2,28 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 from shardwise.config.schema.learning import Method, Model
 from shardwise.errors import UserError
 from shardwise.hub import config_folder
 from shardwise.plan.shipped import shipped_files
+from shardwise.stored.quantisation import read_scheme
+from shardwise.stored.tensors import EMBEDDING, HEAD, has_own_head
 
-SUPPORTED_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "mixtral")
+# What transformers takes for a key that config.json leaves out.
+_QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
+_DEFAULTS: dict[str, dict[str, int]] = {
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+    "mixtral": {"num_key_value_heads": 8, "max_position_embeddings": 131072},
+}
+SUPPORTED_MODEL_TYPES = tuple(_DEFAULTS)
 
 ATTENTION_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
 
@@ -34,6 +46,7 @@ class ModelShape:
     active_experts: int = 1
     dropout: bool = False  # in attention, or as noise on the router's input
     length_dependent_rope: bool = False
+    positions: int | None = None  # the longest sequence that the model is made for
 
     @property
     def query_width(self) -> int:
@@ -54,6 +67,27 @@ class ModelShape:
         attention = {"q_proj": (hidden, query), "k_proj": (hidden, key), "v_proj": (hidden, key)}
         mlp = {"gate_proj": (hidden, inner), "up_proj": (hidden, inner), "down_proj": (inner, hidden)}
         return attention | {"o_proj": (query, hidden)} | ({} if self.experts else mlp)
+
+    @property
+    def parameter_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the stock model, by name. A tied head goes by the embedding's."""
+        hidden, inner, experts = self.hidden, self.intermediate, self.experts
+        layer: dict[str, tuple[int, ...]] = {}
+        for name, (inputs, outputs) in self.projections.items():
+            module = f"{'self_attn' if name in ATTENTION_PROJECTIONS else 'mlp'}.{name}"
+            layer[f"{module}.weight"] = (outputs, inputs)
+            if name in self.biased:
+                layer[f"{module}.bias"] = (outputs,)
+        if self.qk_norm:
+            layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (self.head_dim,)
+        if experts:
+            layer["mlp.gate.weight"] = (experts, hidden)
+            layer["mlp.experts.gate_up_proj"] = (experts, 2 * inner, hidden)
+            layer["mlp.experts.down_proj"] = (experts, hidden, inner)
+        layer["input_layernorm.weight"] = layer["post_attention_layernorm.weight"] = (hidden,)
+        layers = {f"model.layers.{index}.{name}": size for index in range(self.layers) for name, size in layer.items()}
+        head = {} if self.tied else {HEAD: (self.vocab, hidden)}
+        return {EMBEDDING: (self.vocab, hidden), **layers, "model.norm.weight": (hidden,), **head}
 
     @cached_property
     def projection_parameters(self) -> int:
@@ -106,13 +140,21 @@ class ModelShape:
 def model_shape(model: Model) -> ModelShape:
     if model.revision is None and model.name in _preset_shapes():
         return shape_from_config(_preset_shapes()[model.name], model.name)
-    path = config_folder(model) / "config.json"
+    return folder_shape(config_folder(model), model.name)
+
+
+def folder_shape(folder: Path, name: str) -> ModelShape:
+    """Where the folder has the weights too, they decide whether the head is tied."""
+    path = folder / "config.json"
     try:
-        return shape_from_config(json.loads(path.read_bytes()), model.name)
+        config = json.loads(path.read_bytes())
+        shape = shape_from_config(config, name)
+        read_scheme(config, name)
     except KeyError as error:
         raise UserError(f"{path} has no {error.args[0]}. Use the config.json that came with the model.") from None
     except (ValueError, TypeError, AttributeError, OSError) as error:
         raise UserError(f"{path} is not a model's config ({error}). Use the one that came with the model.") from None
+    return replace(shape, tied=False) if shape.tied and has_own_head(folder) else shape
 
 
 def shape_from_config(config: Mapping[str, Any], name: str) -> ModelShape:
@@ -123,12 +165,13 @@ def shape_from_config(config: Mapping[str, Any], name: str) -> ModelShape:
             f"model.name={name} is a {kind} model, which is not supported. "
             f"Choose one whose model_type is {', '.join(SUPPORTED_MODEL_TYPES)}."
         )
+    config = {**_DEFAULTS[kind], **config}
     sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
     vocab, hidden, intermediate, layers, heads = (int(config[key]) for key in sizes)
     if min(vocab, hidden, intermediate, layers, heads) < 1:
         raise ValueError("a size is below 1")
     window, windowed_layers = _sliding_window(config, layers)
-    rope = _rope_type(config)
+    rope = _rope(config)
     return ModelShape(
         model_type=kind,
         vocab=vocab,
@@ -137,22 +180,30 @@ def shape_from_config(config: Mapping[str, Any], name: str) -> ModelShape:
         layers=layers,
         heads=heads,
         kv_heads=int(config.get("num_key_value_heads") or heads),
-        head_dim=int(config.get("head_dim") or (128 if kind == "qwen3" else hidden // heads)),
+        head_dim=int(config.get("head_dim") or hidden // heads),
         tied=bool(config.get("tie_word_embeddings")),
         biased=_biased(config),
         window=window,
         windowed_layers=windowed_layers,
-        experts=int(config.get("num_local_experts", 8)) if kind == "mixtral" else 0,
+        experts=int(config.get("num_experts", config.get("num_local_experts", 8))) if kind == "mixtral" else 0,
         active_experts=int(config.get("num_experts_per_tok", 2)) if kind == "mixtral" else 1,
         dropout=bool(config.get("attention_dropout") or config.get("router_jitter_noise")),
-        length_dependent_rope="dynamic" in rope or rope == "longrope",
+        length_dependent_rope="dynamic" in rope["rope_type"] or rope["rope_type"] == "longrope",
+        positions=_positions(int(config["max_position_embeddings"]), rope),
     )
 
 
-def _rope_type(config: Mapping[str, Any]) -> str:
+def _rope(config: Mapping[str, Any]) -> dict[str, Any]:
     """Transformers 4 calls the settings `rope_scaling`, and its early releases call the type `type`."""
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    return str(rope.get("rope_type", rope.get("type", "default")))
+    return {"rope_type": rope.get("type", "default"), **rope}
+
+
+def _positions(stated: int, rope: Mapping[str, Any]) -> int:
+    """Other kinds of scaling, such as Llama 3's, state the length after it."""
+    if rope["rope_type"] not in ("linear", "dynamic", "yarn"):
+        return stated
+    return max(stated, int((rope.get("original_max_position_embeddings") or stated) * (rope.get("factor") or 1)))
 
 
 def _biased(config: Mapping[str, Any]) -> tuple[str, ...]:
@@ -171,14 +222,14 @@ def _sliding_window(config: Mapping[str, Any], layers: int) -> tuple[int | None,
         return int(window), layers
     if kinds := config.get("layer_types"):
         return int(window), kinds.count("sliding_attention")
-    return int(window), max(0, layers - config.get("max_window_layers", 28))
+    return int(window), max(0, layers - config["max_window_layers"])
 
 
 @cache
 def _preset_shapes() -> dict[str, dict[str, Any]]:
-    """By Hub id, for each preset's model and the base model that it was tuned from."""
+    """By Hub id, for each preset's model and the base model that it was tuned from. A preset names any window."""
     shapes = {}
     for preset in shipped_files("model"):
         if shape := preset.get("shape"):
-            shapes[preset["name"]] = shapes[shape.get("base_model", preset["name"])] = shape
+            shapes[preset["name"]] = shapes[shape.get("base_model", preset["name"])] = {"sliding_window": None} | shape
     return shapes

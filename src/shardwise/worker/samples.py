@@ -18,7 +18,7 @@ def write_samples(config: Config, folder: RunFolder, base: Path) -> None:
     system = [{"role": "system", "content": config.data.system}] if config.data.system else []
 
     def answers(weights: Path, adapter: Path | None = None) -> list[str]:
-        speaker = Speaker(weights, folder.skeleton, adapter)
+        speaker = Speaker(weights, folder.skeleton, adapter, qlora=bool(adapter) and config.method.name == "qlora")
         return [
             speaker.reply([*system, {"role": "user", "content": text}], _MAX_TOKENS) for text in config.eval.prompts
         ]

@@ -1,64 +1,87 @@
 """A checkpoint becomes a Hugging Face folder, one tensor at a time."""
 
-import json
+import logging
 import math
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
-from accelerate import init_empty_weights
 from torch import Tensor
 
 from shardwise.config import Config
+from shardwise.data.model_files import read_model_json
 from shardwise.errors import RunError
-from shardwise.hub import weight_files
+from shardwise.files import drafted, remove_drafts
 from shardwise.model.adapters import lora_config
-from shardwise.model.build import meta_model, read_architecture, stock_model
-from shardwise.model.packed import HEAD
+from shardwise.model.build import meta_model, parameter_shapes, read_architecture
+from shardwise.model.check import Shapes, stored_parts
+from shardwise.model.portable import make_tokenizer_portable, plain_config, write_json
 from shardwise.model.precision import compute_dtype
-from shardwise.model.quantised import dequantise
-from shardwise.model.tensorfiles import TensorFiles, write_tensors
-from shardwise.model.weights import Weights, stored_parts
+from shardwise.model.tensorfiles import TensorFiles, is_finite, write_tensors
+from shardwise.model.weights import ModelWeights
 from shardwise.rundir.checkpoints import Checkpoint
+from shardwise.rundir.folder import RunFolder
+from shardwise.stored.tensors import weight_files
 from shardwise.worker.checkpoint.reader import read_state
+
+log = logging.getLogger(__name__)
 
 SHARD_BYTES = 5 * 10**9
 
-Shapes = dict[str, tuple[int, ...]]
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_ADAPTER_FILE, _ADAPTER_PREFIX = "adapter_model.safetensors", "base_model.model."
+_NOTABLE_LOSS = 0.05
+
+Values = Callable[[str, tuple[int, ...]], Tensor]  # a parameter, from its name and shape
 
 
 def export(
-    config: Config, checkpoint: Checkpoint, skeleton: Path, output: Path, merge_into: Path | None = None
+    config: Config,
+    source: Checkpoint | Path,
+    skeleton: Path,
+    output: Path,
+    merge_into: Path | None = None,
+    dtype: str | None = None,
 ) -> None:
-    """`merge_into` is the base model, to fold adapters into. `output` appears only when whole and checked."""
-    draft = output.with_name(f".{output.name}.partial")
-    shutil.rmtree(draft, ignore_errors=True)
-    try:
-        shutil.copytree(skeleton, draft)
-        trained = read_state(checkpoint, "weights")
-        if not config.method.adapters:
-            _write_model(draft, _model_shapes(skeleton), compute_dtype(config), lambda name, _: trained[name])
-        elif merge_into:
-            _write_model(draft, _model_shapes(skeleton), compute_dtype(config), _merger(config, trained, merge_into))
+    """`source` may be an earlier export, and `merge_into` is the base model. `output` appears only when whole."""
+    if output == RunFolder(skeleton.parent).model:  # only the holder of the run's lock writes it
+        remove_drafts(output)
+    scheme = read_model_json(skeleton / "config.json").get("quantization_config") or {}  # new skeletons have none
+    if scheme.get("quant_method") in ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt"):
+        log.warning("This run began when FP8 models were read without their scales. Train it again, with --fresh.")
+    trained, is_adapter = _trained(config, source), config.method.adapters and not merge_into
+    stored_as = _DTYPES[dtype] if dtype else torch.float32 if is_adapter else compute_dtype(config)
+    with drafted(output) as draft:
+        shutil.copytree(skeleton, draft, copy_function=shutil.copyfile)
+        draft.chmod(draft.stat().st_mode | 0o200)  # the run may be read-only
+        make_tokenizer_portable(draft)
+        if is_adapter:
+            _write_adapter(draft, config, stored_as, trained)
+        elif config.method.adapters and merge_into:
+            merge = _Merge(config, trained, merge_into, stored_as)
+            _write_model(draft, stored_as, merge.value)
+            merge.warn_of_rounding()
         else:
-            _write_adapter(draft, config, trained)
-        draft.rename(output)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+            _write_model(draft, stored_as, trained)
 
 
-def _model_shapes(skeleton: Path) -> Shapes:
-    architecture = read_architecture(skeleton)
-    parameters = dict(stock_model(architecture, init_empty_weights()).named_parameters())
-    tied = {HEAD} if architecture.tie_word_embeddings else set()
-    return {name: tuple(parameter.shape) for name, parameter in parameters.items() if name not in tied}
+def _trained(config: Config, source: Checkpoint | Path) -> Values:
+    if not isinstance(source, Path):
+        state = read_state(source, "weights")
+        return lambda name, _: state[name]
+    if not config.method.adapters:
+        return ModelWeights(source).get
+    adapters = TensorFiles([source / _ADAPTER_FILE])
+    return lambda name, _: adapters[_ADAPTER_PREFIX + name]
 
 
-def _write_model(folder: Path, shapes: Shapes, dtype: torch.dtype, value: Callable[[str, tuple], Tensor]) -> None:
+def _write_model(folder: Path, dtype: torch.dtype, value: Values) -> None:
+    shapes = parameter_shapes(read_architecture(folder))
+
     def tensors(names: list[str]) -> Iterator[Tensor]:
         for name in names:
-            parts, whole = stored_parts(name, shapes[name]), value(name, shapes[name])
+            parts, whole = stored_parts(name, shapes[name]), _finite(name, value(name, shapes[name]), dtype)
             yield from [whole] if len(parts) == 1 else whole.view(len(parts), *next(iter(parts.values())))
 
     shards, size = list[list[str]]([[]]), 0
@@ -78,43 +101,65 @@ def _write_model(folder: Path, shapes: Shapes, dtype: torch.dtype, value: Callab
         weight_map |= dict.fromkeys(parts, file)
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(map(math.prod, stored.values())) * dtype.itemsize}}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index | {"weight_map": weight_map}, indent=2))
+        write_json(folder / "model.safetensors.index.json", index | {"weight_map": weight_map})
 
-    settings = json.loads((folder / "config.json").read_bytes())
-    settings.pop("torch_dtype", None)
-    (folder / "config.json").write_text(json.dumps(settings | {"dtype": str(dtype).removeprefix("torch.")}, indent=2))
+    dtypes = dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))  # the second for old releases
+    write_json(folder / "config.json", plain_config(read_model_json(folder / "config.json")) | dtypes)
     _check(weight_files(folder), stored)
 
 
-def _write_adapter(folder: Path, config: Config, trained: TensorFiles) -> None:
+def _write_adapter(folder: Path, config: Config, dtype: torch.dtype, value: Values) -> None:
     architecture = read_architecture(folder)
     parameters = meta_model(architecture, config, torch.device("cpu")).stock_parameters()
-    names = [name for name, parameter in parameters.items() if parameter.requires_grad]
-    shapes = {f"base_model.model.{name}": tuple(parameters[name].shape) for name in names}
-    write_tensors(folder / "adapter_model.safetensors", shapes, torch.float32, (trained[name] for name in names))
+    trained = {name: tuple(parameter.shape) for name, parameter in parameters.items() if parameter.requires_grad}
+    shapes = {_ADAPTER_PREFIX + name: shape for name, shape in trained.items()}
+    tensors = (_finite(name, value(name, shape), dtype) for name, shape in trained.items())
+    write_tensors(folder / _ADAPTER_FILE, shapes, dtype, tensors)
     settings = lora_config(config, architecture.model_type)
     settings.inference_mode = True
     settings.save_pretrained(folder)
     (folder / "config.json").unlink()  # with it, transformers would look for a whole model here
-    _check([folder / "adapter_model.safetensors"], shapes)
+    _check([folder / _ADAPTER_FILE], shapes)
 
 
-def _merger(config: Config, adapters: TensorFiles, base: Path) -> Callable[[str, tuple], Tensor]:
-    weights = Weights(base, config.train.seed)
+class _Merge:
+    """Folds adapters into the base, and measures how much of their change outlasts the rounding to `dtype`."""
 
-    def merged(name: str, shape: tuple[int, ...]) -> Tensor:
-        # The adapters were trained against the weights as the run saw them: rounded, or quantised.
-        if config.method.name == "qlora" and name.endswith("_proj.weight"):
-            value = dequantise(weights.get(name, shape, quantised=True), shape, compute_dtype(config))
-        else:
-            value = weights.get(name, shape).to(compute_dtype(config))
-        down, up = (name.removesuffix("weight") + f"lora_{half}.weight" for half in "AB")
-        if not name.endswith(".weight") or down not in adapters:
-            return value
-        scale = config.method.lora_alpha / config.method.rank
-        return torch.addmm(value.float(), adapters[up].float(), adapters[down].float(), alpha=scale)
+    def __init__(self, config: Config, adapters: Values, base: Path, dtype: torch.dtype) -> None:
+        self._config, self._adapters, self._base, self._dtype = config, adapters, ModelWeights(base), dtype
+        self._whole = self._kept = 0.0
 
-    return merged
+    def value(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        method = self._config.method
+        base = self._base.frozen(name, shape, compute_dtype(self._config), method.name == "qlora")
+        if not name.endswith(tuple(f".{target}.weight" for target in method.targets)):
+            return base
+        module, scale = name.removesuffix(".weight"), method.lora_alpha / method.rank
+        down = self._adapters(f"{module}.lora_A.weight", (method.rank, shape[1])).float()
+        up = self._adapters(f"{module}.lora_B.weight", (shape[0], method.rank)).float()
+        merged = torch.addmm(base.float(), up, down, alpha=scale)
+        # Inner products with the change, scale * up @ down, which need not be formed.
+        rounded_change = merged.to(self._dtype, copy=True).float().sub_(base.to(self._dtype))
+        self._kept += scale * float((rounded_change @ down.T * up).sum())
+        self._whole += scale**2 * float(((up.T @ up) * (down @ down.T)).sum())
+        return merged
+
+    def warn_of_rounding(self) -> None:
+        if self._whole and (lost := 1 - self._kept / self._whole) > _NOTABLE_LOSS:
+            name = next(name for name, dtype in _DTYPES.items() if dtype == self._dtype)
+            fix = "" if name == "fp32" else " Export with --dtype fp32 and serve it so, or serve the adapter unmerged."
+            log.warning(f"The adapter's change is so small that merging in {name} rounds {lost:.0%} of it away.{fix}")
+
+
+def _finite(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if is_finite(rounded := tensor.to(dtype)):
+        return rounded
+    if is_finite(tensor):
+        raise RunError(f"{name} has values too large for {dtype}, so nothing was exported. Use --dtype fp32.")
+    raise RunError(
+        f"{name} has values that are not finite, so nothing was exported. "
+        "If the base model is whole, export an earlier --step, or train again with a lower optim.lr."
+    )
 
 
 def _check(files: list[Path], expected: Shapes) -> None:

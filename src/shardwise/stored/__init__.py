@@ -1,0 +1,1 @@
+"""What a model folder's files hold, read without torch."""
