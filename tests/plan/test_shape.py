@@ -6,7 +6,7 @@ from shardwise.config import compose
 from shardwise.config.groups import group_choices
 from shardwise.config.schema.learning import Method, Model
 from shardwise.errors import UserError
-from shardwise.plan.shape import model_shape
+from shardwise.plan.shape import SUPPORTED_MODEL_TYPES, model_shape, shape_from_config
 from shardwise.plan.stages import layers_per_stage
 from tests.tiny import SHAPE
 
@@ -63,8 +63,40 @@ def test_counts_agree_with_the_model_that_transformers_builds(tmp_path, config):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     shape = shape_of(tmp_path, SHAPE | config)
-    sizes = [p.numel() for p in AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path)).parameters()]
+    parameters = dict(AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path)).named_parameters())
+    sizes = [parameter.numel() for parameter in parameters.values()]
     assert (shape.parameters, shape.largest_parameter) == (sum(sizes), max(sizes))
+    assert shape.parameter_shapes == {name: tuple(parameter.shape) for name, parameter in parameters.items()}
+
+
+@pytest.mark.parametrize("extra", [{}, {"use_sliding_window": True}, {"sliding_window": None}], ids=str)
+@pytest.mark.parametrize("kind", SUPPORTED_MODEL_TYPES)
+def test_a_missing_key_has_transformers_default(tmp_path, kind, extra):
+    from transformers import AutoConfig
+
+    sizes = {"vocab_size": 9, "hidden_size": 128, "intermediate_size": 8, "num_hidden_layers": 30}
+    shape = shape_of(tmp_path, sizes | {"model_type": kind, "num_attention_heads": 64} | extra)
+    assert shape == shape_from_config(AutoConfig.from_pretrained(tmp_path).to_dict(), "")
+
+
+def test_only_the_first_mistral_preset_has_a_window():
+    assert {name: window for name in group_choices("model") if (window := preset(name).window)} == {
+        "mistral_7b_v01": 4096
+    }
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({}, (False, False)),
+        ({"attention_dropout": 0.1, "rope_parameters": {"rope_type": "yarn"}}, (True, False)),
+        ({"router_jitter_noise": 0.1, "rope_parameters": {"rope_type": "longrope"}}, (True, True)),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, (False, True)),
+    ],
+)
+def test_what_makes_the_result_depend_on_the_layout_is_known(tmp_path, config, expected):
+    shape = shape_of(tmp_path, SHAPE | {"model_type": "mixtral"} | config)
+    assert (shape.dropout, shape.length_dependent_rope) == expected
 
 
 def test_adapters_are_counted_as_peft_reports_them():

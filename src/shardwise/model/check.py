@@ -122,8 +122,8 @@ def _explain_missing(missing: list[str], tensors: Tensors) -> str:
     if wrapped := next((name for name in tensors if name.endswith(missing[0])), None):
         prefix = wrapped.removesuffix(missing[0])
         return (
-            f"Its names begin with {prefix}, as when a compiled or wrapped model is saved. Remove that: for each file, "
-            f"safetensors.torch.save_file({{k.removeprefix({prefix!r}): v for k, v in load_file(OLD).items()}}, NEW)."
+            f"Its names begin with {prefix}, as when a compiled or wrapped model is saved. Save the unwrapped model, "
+            "or remove that prefix from each name with safetensors.torch's load_file and save_file."
         )
     return _AGAIN
 
