@@ -40,13 +40,13 @@ def check_weights(config: Config, weights: Path, data: PreparedData | None) -> N
             f"(max_position_embeddings, with any RoPE scaling).{longest} "
             f"data.max_length={shape.positions} keeps examples within them."
         )
-    if data and config.method.adapters:
+    if data:
         warn_of_untrained_tokens(config, weights, data)
         _warn_of_lost_end_token(config, weights, data)
 
 
 def warn_of_untrained_tokens(config: Config, weights: Path, data: PreparedData) -> None:
-    if tokens := untrained_tokens(weights, data.summary.special_tokens):
+    if config.method.adapters and (tokens := untrained_tokens(weights, data.summary.special_tokens)):
         log.warning(
             f"{config.model.name} seems never to have learned {', '.join(tokens)}, and method={config.method.name} "
             "leaves embeddings untrained, so the model may never end a reply. "
@@ -57,7 +57,8 @@ def warn_of_untrained_tokens(config: Config, weights: Path, data: PreparedData) 
 def _warn_of_lost_end_token(config: Config, weights: Path, data: PreparedData) -> None:
     known = end_ids(_generation_settings(weights) or read_model_json(weights / "config.json"))
     used = data.summary.special_tokens
-    if lost := [used[token] for token in data.end_token_ids if token in used and token not in known]:
+    lost = [used[token] for token in data.end_token_ids if token in used and token not in known]
+    if lost and config.method.adapters:
         log.warning(
             f"{config.model.name} does not stop on {', '.join(lost)}, and peft and servers take that setting from the "
             "base model, not from an adapter. Serve `shardwise export RUN --merge`, or pass "

@@ -29,7 +29,7 @@ def read_architecture(
 ) -> PreTrainedConfig:
     """Of the model as it is built here. Its weights decide the tie, unless a run's `skeleton` has recorded it."""
     architecture = AutoConfig.from_pretrained(folder, trust_remote_code=False, attn_implementation=attention)
-    if skeleton:
+    if skeleton and skeleton.is_dir():
         architecture.tie_word_embeddings = bool(read_model_json(skeleton / "config.json").get("tie_word_embeddings"))
     elif architecture.tie_word_embeddings and has_own_head(folder):
         architecture.tie_word_embeddings = False
