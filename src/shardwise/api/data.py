@@ -1,5 +1,6 @@
 """What the model will be trained on."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +12,9 @@ from shardwise.data.prepare import prepare
 from shardwise.data.steps import Steps
 from shardwise.data.store import TokenStore
 from shardwise.data.summary import Summary
+from shardwise.errors import UserError
+from shardwise.plan.exactness import with_exact_sharing
+from shardwise.plan.shape import model_shape
 
 _BINS = 10
 _SAMPLED_STEPS = 200
@@ -35,6 +39,8 @@ class DataReport:
 def inspect_data(config: Config) -> DataReport:
     prepared = prepare(config)
     store = prepared.tokens.train
+    with suppress(UserError):  # data can be looked at with a tokenizer whose model cannot be trained
+        config = with_exact_sharing(config, model_shape(config.model))
     return DataReport(
         prepared.folder, prepared.summary, _histogram(store), config.train.batch_size, _sharing_saves(store, config)
     )
