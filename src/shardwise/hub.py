@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import json
+import re
 import sys
 from contextlib import suppress
 from functools import cache
@@ -12,6 +13,8 @@ from shardwise.config.schema.learning import Model
 from shardwise.errors import UserError
 from shardwise.stored.quantisation import USE_INSTEAD
 from shardwise.stored.tensors import StoredTensor, has_weights, stored_tensors
+
+COMMIT = re.compile(r"[0-9a-f]{40}")
 
 _SAMPLE_BYTES = 4096
 
@@ -62,7 +65,7 @@ def weights_on_disk(model: Model) -> Path | None:
 
 def _folder(model: Model, files: str) -> Path:
     is_local = Path(model.name).is_absolute()
-    folder = Path(model.name) if is_local else _download(model, files)
+    folder = Path(model.name) if is_local else _from_hub(model, files)
     if is_local and folder.suffix == ".gguf":
         raise UserError(f"model.name={model.name} is a GGUF file, which cannot be read. {USE_INSTEAD}")
     if is_local and not folder.is_dir():
@@ -89,6 +92,20 @@ def _holds(model: Model, folder: Path) -> str | None:
     if any(name.endswith(".gguf") for name in names):
         return f"It holds GGUF files, which cannot be read. {USE_INSTEAD}"
     return None
+
+
+def _from_hub(model: Model, files: str) -> Path:
+    """A commit never changes, so a whole copy of it serves even if the Hub has dropped it."""
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    try:
+        return _download(model, files)
+    except UserError:
+        with suppress(errors.HFValidationError):
+            config = try_to_load_from_cache(model.name, "config.json", revision=model.revision)
+            if COMMIT.fullmatch(model.revision or "") and isinstance(config, str) and has_weights(Path(config).parent):
+                return Path(config).parent
+        raise
 
 
 @cache  # one command asks for the same files several times

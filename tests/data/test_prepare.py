@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from shardwise.api.base_model import check_weights
+from shardwise.api.base_model import warn_of_untrained_tokens
 from shardwise.cli import app
 from shardwise.data import prepare as preparing
 from shardwise.data import tokenise
@@ -166,9 +166,9 @@ def test_lora_warns_of_special_tokens_that_were_never_learned(bench, caplog, sta
     if state != "trained":
         head[end - 3 :] = 0 if state == "zero" else head[end].clone()
     save_file({"lm_head.weight": head}, bench.folder / "model.safetensors")
-    check_weights(bench.config("data.jsonl", "method=full"), bench.folder, prepared)
+    warn_of_untrained_tokens(bench.config("data.jsonl", "method=full"), bench.folder, prepared)
     assert not caplog.text
-    check_weights(bench.config("data.jsonl", "method=lora"), bench.folder, prepared)
+    warn_of_untrained_tokens(bench.config("data.jsonl", "method=lora"), bench.folder, prepared)
     assert ("<|im_start|>, <|im_end|>" in caplog.text) == (state != "trained")
 
 

@@ -8,11 +8,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from shardwise import hub
 from shardwise.api.base_model import check_weights
 from shardwise.api.export import export
-from shardwise.config import compose
-from shardwise.data.prepare import prepare
 from shardwise.engines.native import fill
 from shardwise.errors import UserError
 from shardwise.model.build import allocate, meta_model, read_architecture
@@ -252,50 +249,3 @@ def test_a_run_that_began_tied_stays_tied(base):
     edit_tensors(base, {HEAD: head})
     assert read_architecture(base, run.skeleton).tie_word_embeddings
     assert HEAD not in load_file(export(run.path) / "model.safetensors")
-
-
-def test_values_that_are_not_finite_are_named_when_loaded(base, caplog):
-    Weights(base, seed=0)
-    assert not caplog.text
-    edit_tensors(base, {QUERY: torch.ones(32, 32).fill_diagonal_(-torch.inf)})
-    Weights(base, seed=0)
-    assert f"not finite in {QUERY}." in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("rope", "positions"),
-    [
-        ({"rope_type": "default"}, 256),
-        ({"type": "linear", "factor": 2.0}, 512),
-        ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}, 512),
-        ({"rope_type": "llama3", "factor": 32.0, "original_max_position_embeddings": 64}, 256),
-    ],
-)
-def test_a_length_beyond_the_models_positions_is_named(base, caplog, rope, positions):
-    edit_json(base / "config.json", rope_scaling=rope)
-    check(base, f"data.max_length={positions}")
-    assert not caplog.text
-    check(base, f"data.max_length={positions + 1}")
-    assert f"data.max_length={positions + 1} is beyond the {positions} positions" in caplog.text
-
-
-def test_an_end_token_that_an_adapter_cannot_carry_is_named(base, caplog):
-    config = run_config(base, "method=lora")
-    data = prepare(config)
-    check_weights(config, base, data)
-    assert "does not stop on <|im_end|>" in caplog.text
-    caplog.clear()
-    edit_json(base / "generation_config.json", eos_token_id=data.end_token_ids[0])
-    check_weights(config, base, data)
-    assert "does not stop" not in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("files", "message"),
-    [(["adapter_config.json"], "holds an adapter"), (["q4.gguf"], "GGUF"), (["config.json", "q4.gguf"], "GGUF")],
-)
-def test_a_folder_of_something_else_is_named(tmp_path, files, message):
-    for name in files:
-        (tmp_path / name).write_text("{}")
-    with pytest.raises(UserError, match=message):
-        hub.weights_folder(compose(None, [f"model={tmp_path}"]).model)

@@ -40,6 +40,7 @@ def test_the_steps_before_are_saved_the_rows_are_named_and_the_run_goes_on(
 ):
     run = tmp_path / "run"
     output = project.train(run, *poisoned, *failing.split(), expect=1)
+    assert "has values that are not finite in model.embed_tokens.weight" in output
     assert "Error: The loss is nan at step 3." in output
     assert "rows.jsonl, line 5" in output and "rows.jsonl, line 6" in output and "line 7" not in output
     assert "run.skip_steps=3 " in output

@@ -1,7 +1,6 @@
 """What a run reads. One that has begun goes on with what it recorded, whatever has happened around it."""
 
 import logging
-import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,14 +11,13 @@ from shardwise.data.prepare import prepare, source_files, sources_fingerprint
 from shardwise.data.prepared import PreparedData, recorded_data
 from shardwise.data.sources.locate import locate_on_disk, requests
 from shardwise.errors import UserError
+from shardwise.hub import COMMIT
 from shardwise.rundir.folder import RunFolder
 from shardwise.rundir.identity import LOCATION_KEYS, changed_keys
 from shardwise.rundir.paths import follow_move, local_paths
 from shardwise.rundir.state import RunState
 
 log = logging.getLogger(__name__)
-
-_COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 @dataclass(frozen=True)
@@ -71,7 +69,7 @@ def with_model_commit(config: Config, state: RunState | None) -> Config:
         return config
     model, commit = config.model, Path(state.inputs.get("weights", "")).name
     is_same = model.name == state.learned.get("model.name") and not Path(model.name).is_absolute()
-    if is_same and model.revision in (None, state.learned.get("model.revision")) and _COMMIT.fullmatch(commit):
+    if is_same and model.revision in (None, state.learned.get("model.revision")) and COMMIT.fullmatch(commit):
         return config.replace({"model.revision": commit})
     return config
 

@@ -26,6 +26,7 @@ from shardwise.rundir.folder import RunFolder
 from shardwise.rundir.identity import check_same_inputs, check_same_settings, check_skipped_steps
 from shardwise.rundir.lock import RunLock
 from shardwise.rundir.state import RunState
+from shardwise.stored.quantisation import warn_if_begun_without_scales
 from shardwise.worker.trackers import send_missing_steps
 
 log = logging.getLogger(__name__)
@@ -85,6 +86,8 @@ def prepare_run(
     total_steps = Steps(len(inputs.data.tokens.train), asked.train).total
     finished = begun is not None and folder.is_finished(total_steps)
     weights = hub.weights_on_disk(pinned.model) if dry_run and not begun else hub.weights_folder(pinned.model)
+    if (stored := model_shape(pinned.model)) != shape:  # whether the head is tied shows only once it is downloaded
+        shape, resolved = stored, resolve(pinned, inputs.data.tokens)
     fingerprints = inputs.fingerprints | ({"model": hub.weights_fingerprint(weights)} if weights else {})
     if begun:
         check_same_inputs(begun, asked, fingerprints, total_steps)
@@ -99,8 +102,10 @@ def prepare_run(
             "Before you start run.sh by hand, run `hf download %s` and repeat this command.",
             asked.model.name,
         )
-    elif not finished:
+    elif not begun:
         check_weights(pinned, weights, inputs.data)
+    elif not finished:
+        warn_if_begun_without_scales(folder.skeleton)
     preview = preview_folder(resolved.config, fresh) if dry_run and folder.has_begun() else None
     return PreparedRun(asked, resolved, shape, inputs, weights, fingerprints, total_steps, fresh, finished, preview)
 

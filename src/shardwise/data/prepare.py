@@ -7,7 +7,6 @@ import os
 import shutil
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -43,7 +42,7 @@ def prepare(config: Config, first_release: bool = False) -> PreparedData:
     folder = _cache_entry(config, sources, model_folder, first_release)
     if not is_whole(folder):
         try:
-            _build_once(folder, partial(build, config, sources, model_folder, first_release=first_release))
+            _build_once(folder, lambda draft: build(config, sources, model_folder, draft, first_release))
         except OSError as error:
             raise UserError(
                 f"Cannot write the tokens to {folder.parent}: {error.strerror or error}. "

@@ -1,11 +1,9 @@
 """Where each parameter's first value comes from: a checkpoint, the base model, or an adapter's initialisation."""
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from shardwise.data.model_files import read_model_json
@@ -16,8 +14,6 @@ from shardwise.model.quantised import FourBit, dequantise, pack, quantise, scale
 from shardwise.model.tensorfiles import TensorFiles, is_finite
 from shardwise.stored.quantisation import FP8, four_bit_state, fp8_block, fp8_scale, read_scheme
 from shardwise.stored.tensors import FLOATS, weight_files
-
-log = logging.getLogger(__name__)
 
 
 class ModelWeights:
@@ -75,13 +71,6 @@ class ModelWeights:
 class Weights:
     def __init__(self, base: Path, seed: int, trained: Mapping[str, Tensor] | None = None) -> None:
         self._base, self._seed, self._trained = ModelWeights(base), seed, trained or {}
-        # The ranks share the reading, so each must speak: only the first one's warnings are shown.
-        share = slice(dist.get_rank(), None, dist.get_world_size()) if dist.is_initialized() else slice(None)
-        if not trained and (broken := self._base.non_finite(share)):
-            log.error(
-                f"The model in {base} has values that are not finite in {', '.join(broken[:3])}. "
-                "A step that uses them fails, and so does an export that holds them. Use a whole copy of the model."
-            )
 
     def get(self, name: str, shape: tuple[int, ...], quantised: bool = False) -> Tensor:
         if name in self._trained:

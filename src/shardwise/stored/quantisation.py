@@ -1,13 +1,18 @@
 """The quantised formats that are read, FP8 with its scales and bitsandbytes 4-bit, and the names of the others."""
 
 import json
+import logging
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from shardwise.errors import UserError
 from shardwise.stored.tensors import StoredTensor
+
+log = logging.getLogger(__name__)
 
 CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")  # the last is MLX's
 FP8 = ("F8_E4M3", "F8_E5M2")
@@ -92,3 +97,11 @@ def four_bit_state(tensors: Tensors, weight: str) -> dict[str, Any] | None:
                 pass
             raise UserError(f"{name} in {record.path} is damaged. Download or copy the model again.")
     return None
+
+
+def warn_if_begun_without_scales(skeleton: Path) -> None:
+    """Only the first release left the quantisation in a run's skeleton."""
+    with suppress(OSError, ValueError, UserError):
+        scheme = read_scheme(json.loads((skeleton / "config.json").read_bytes()), "")
+        if scheme and scheme.name == "FP8":
+            log.warning("This run began when FP8 models were read without their scales. Train it again, with --fresh.")

@@ -17,7 +17,7 @@ from shardwise.engines.create import create_engine
 from shardwise.errors import UserError
 from shardwise.files import remove_drafts, unused_name
 from shardwise.model.build import read_architecture
-from shardwise.model.weights import Weights
+from shardwise.model.weights import ModelWeights, Weights
 from shardwise.plan.exactness import layout_dependence, with_exact_sharing
 from shardwise.plan.shape import shape_from_config
 from shardwise.rundir.checkpoints import Checkpoint, list_checkpoints
@@ -93,7 +93,7 @@ def train(job: Job, signal: StopSignal) -> str | None:
 
 
 def load_trainer(job: Job, base: Path, data: TokenData, checkpoint: Checkpoint | None) -> Trainer:
-    config, architecture = job.config, read_architecture(base)
+    config, architecture = job.config, read_architecture(base, job.folder.skeleton)
     shape = shape_from_config(architecture.to_dict(), config.model.name)
     if inexact := layout_dependence(config, shape):
         log.warning(
@@ -101,6 +101,8 @@ def load_trainer(job: Job, base: Path, data: TokenData, checkpoint: Checkpoint |
             " and ".join(inexact),
         )
     config = with_exact_sharing(config, shape)  # as planned, unless an earlier version wrote the config
+    if not checkpoint:
+        _warn_of_broken_weights(job, base)
     weights = Weights(base, config.train.seed, read_state(checkpoint, "weights") if checkpoint else None)
     engine = create_engine(config, job.ranks, architecture, weights, job.folder.launch / "deepspeed.json")
     if checkpoint:
@@ -122,6 +124,15 @@ def conclude(job: Job, reason: str) -> None:
         torch.cuda.empty_cache()
         write_samples(job.config, folder, _base_model(job, folder.state()))
     write_report(folder)
+
+
+def _warn_of_broken_weights(job: Job, base: Path) -> None:
+    shares = job.ranks.gather(ModelWeights(base).non_finite(slice(job.ranks.rank, None, job.ranks.size)))
+    if broken := [name for share in shares for name in share]:
+        log.warning(
+            f"The model in {base} has values that are not finite in {', '.join(broken[:3])}. "
+            "A step that uses them fails, and so does saving them. Use a whole copy of the model."
+        )
 
 
 def _base_model(job: Job, state: RunState) -> Path:

@@ -35,7 +35,7 @@ def _is_moved_sweep(folder: Path, trial: Trial) -> bool:
 
 
 def _in_folder(spec: Sweep, folder: Path) -> Sweep:
-    names = {}
+    names: dict[frozenset[tuple[str, str]], str] = {}
     for name, entry in read_index(folder).trials.items():
         has_paths = any(value.startswith("/") for value in entry.overrides.values())
         old = RunFolder(folder / name).last_place().parent if has_paths else folder

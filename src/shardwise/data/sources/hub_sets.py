@@ -11,8 +11,7 @@ from shardwise.data.sources import splits
 from shardwise.data.sources.locate import Located, Request
 from shardwise.errors import UserError
 from shardwise.files import write_atomically
-
-_COMMIT = re.compile(r"[0-9a-f]{40}")
+from shardwise.hub import COMMIT
 
 
 def downloaded(request: Request) -> Located | None:
@@ -22,7 +21,7 @@ def downloaded(request: Request) -> Located | None:
         record = json.loads(_record_path(request, revision).read_bytes())
     except (FileNotFoundError, ValueError):
         return None
-    if not _COMMIT.fullmatch(revision or "") and _current_commit(request) not in (None, record["commit"]):
+    if not COMMIT.fullmatch(revision or "") and _current_commit(request) not in (None, record["commit"]):
         return None
     located = _located(request, record)
     return located if all(file.is_file() for file in located.files) else None

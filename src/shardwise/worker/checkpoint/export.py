@@ -22,6 +22,7 @@ from shardwise.model.tensorfiles import TensorFiles, is_finite, write_tensors
 from shardwise.model.weights import ModelWeights
 from shardwise.rundir.checkpoints import Checkpoint
 from shardwise.rundir.folder import RunFolder
+from shardwise.stored.quantisation import warn_if_begun_without_scales
 from shardwise.stored.tensors import weight_files
 from shardwise.worker.checkpoint.reader import read_state
 
@@ -47,9 +48,7 @@ def export(
     """`source` may be an earlier export, and `merge_into` is the base model. `output` appears only when whole."""
     if output == RunFolder(skeleton.parent).model:  # only the holder of the run's lock writes it
         remove_drafts(output)
-    scheme = read_model_json(skeleton / "config.json").get("quantization_config") or {}  # new skeletons have none
-    if scheme.get("quant_method") in ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt"):
-        log.warning("This run began when FP8 models were read without their scales. Train it again, with --fresh.")
+    warn_if_begun_without_scales(skeleton)
     trained, is_adapter = _trained(config, source), config.method.adapters and not merge_into
     stored_as = _DTYPES[dtype] if dtype else torch.float32 if is_adapter else compute_dtype(config)
     with drafted(output) as draft:

@@ -18,7 +18,7 @@ from shardwise.engines.ranks import new_host_group
 from shardwise.errors import RunError
 from shardwise.files import format_bytes
 from shardwise.model.precision import master_dtype
-from shardwise.model.tensorfiles import write_tensors
+from shardwise.model.tensorfiles import is_finite, write_tensors
 from shardwise.plan.machine import host_gib
 from shardwise.rundir.checkpoints import FileEntry, Manifest, commit, staging_folder
 from shardwise.rundir.metrics import sync_metrics
@@ -63,11 +63,11 @@ class CheckpointWriter:
 
     def _require_finite(self, step: int) -> None:
         """Such a checkpoint would push out a good one, and be exported as a success."""
-        ends = ((name, self._engine.read(name, "weights").aminmax()) for name in self._assembly.own_pieces)
-        broken = next((name for name, (low, high) in ends if not (low.isfinite() and high.isfinite())), None)
+        names = self._assembly.own_pieces
+        broken = next((name for name in names if not is_finite(self._engine.read(name, "weights"))), None)
         message = (
             f"After step {step}, {broken} holds values that are not finite, so it was not saved. "
-            "Start again with a lower optim.lr; earlier checkpoints are intact."
+            "Earlier checkpoints are intact. If the base model is whole, start again with a lower optim.lr."
         )
         self._agree(RunError(message) if broken else None)
 
