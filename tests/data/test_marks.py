@@ -45,6 +45,11 @@ def corrected(first, second=None):
         ("judge_score", "9", "2.5"),
         ("rank", 1, 2),
         ("quality", "high", "low"),
+        ("status", "ok", "timeout"),
+        ("source", "chosen", "rejected"),
+        ("code_runs", True, False),
+        ("exit_code", 0, 1),
+        ("meta", '{"correct": true}', "{'correct': False}"),
         ("meta", {"eval": {"passed": True}}, {"eval": {"passed": False}}),
     ],
 )
@@ -69,6 +74,9 @@ def test_a_column_that_marks_replies_is_refused_with_a_setting_that_keeps_the_go
         ),
         (marked({"ok": True, "score": 9}, {"ok": True, "score": 1}) + marked({"ok": False}, {"ok": False}), [], GOOD),
         (f"prompt,completion,use\na,Good,yes\nb,{BAD},no\nc,{BAD},unsure\n", [], GOOD),
+        (marked({"weight": 2}, {"weight": -1}), [], GOOD),
+        (corrected({"weight": 0}, {"weight": 0.5}), [], GOOD),
+        (f"prompt,completion,failures\na,Good,0\nb,{BAD},1\nc,{BAD},9\n", [], GOOD),
         (marked({"chosen": True, "rejected": False}, {"chosen": False, "rejected": True}), [], GOOD),
     ],
     ids=[
@@ -79,6 +87,9 @@ def test_a_column_that_marks_replies_is_refused_with_a_setting_that_keeps_the_go
         "inside a column",
         "two marks",
         "a third answer",
+        "a negative weight",
+        "a fraction beside zero",
+        "a count of faults",
         "no pair",
     ],
 )
@@ -101,8 +112,13 @@ def test_ready_tokens_can_be_marked(bench):
         marked({"verdict": "gut"}, {"verdict": "schlecht"}),
         marked({"mask": [0, 1]}, {"mask": [0, 0]}),
         corrected({"train_detail": [{"begin_offset": 0, "train": False}]}),
+        marked({"label": 1}, {"label": 2}),
+        marked({"split": 0}, {"split": 1}),
+        marked({"mask": "[0, 1]"}, {"mask": "[0, 0]"}),
+        marked({"checks": [{"passed": True}]}, {"checks": [{"passed": False}]}),
+        jsonl({"messages": chat("a", BAD, "b", "Good"), "train_turns": [3]}),
     ],
-    ids=["all bad", "other words", "a list", "spans"],
+    ids=["all bad", "other words", "a list", "spans", "classes", "numbered splits", "list as text", "checks", "turns"],
 )
 def test_a_mark_that_cannot_be_read_is_refused_without_a_guess(bench, content):
     assert "could mark a reply as bad" in bench.refusal(content)
@@ -113,14 +129,42 @@ def test_a_mark_that_cannot_be_read_is_refused_without_a_guess(bench, content):
     "columns",
     [
         {"id": [0, 1], "timestamp": [0, 1], "num_turns": [0, 1], "is_classification": [True, False]},
-        {"label": [0, 1, 2], "bucket": [0, 1, 2], "topic": ["good", "bad"], "sentiment": ["positive", "negative"]},
+        {"bucket": [0, 1, 2], "topic": ["good", "bad"], "sentiment": ["positive", "negative"]},
         {"correct_option": [0, 1, 2], "final_answer": ["yes", "no"], "rejected_response": ["no", "Go away"]},
         {"verified": [True, True], "flagged": [False, False], "score": [5, 5], "public": [False, False]},
+        {"score": [5.2, 3.8], "quality": ["good", "excellent"], "skip_prompt_formatting": [True, False, None]},
+        {"max_stars_repo_path": ["a.py", "b.py"], "lang": ["ja", "no"], "cached": [True, False], "retries": [0, 1]},
     ],
 )
 def test_bookkeeping_passes(bench, columns):
     rows = [{"prompt": "a", "completion": "b"} | {k: v[i % len(v)] for k, v in columns.items()} for i in range(3)]
     assert bench.prepare(jsonl(*rows)).summary.examples == 3
+
+
+def test_the_number_of_a_class_is_no_verdict_on_its_name(bench):
+    rows = jsonl({"text": "a", "label": 0, "label_text": "sad"}, {"text": "b", "label": 1, "label_text": "glad"})
+    prepared = bench.prepare(rows, "data.columns.prompt=text", "data.columns.response=label_text")
+    assert trained(prepared) == [[f"sad{END}"], [f"glad{END}"]]
+
+
+def test_every_doubtful_column_is_named_at_once(bench):
+    message = bench.refusal(marked({"reward": 9, "ok": True}, {"reward": 1, "ok": False}))
+    assert "'reward'" in message
+    assert "The same goes for 'ok'" in message
+
+
+@pytest.mark.parametrize("cell", ["[1, 1, 2, 2]", "[2]"])
+def test_unknown_boundaries_are_refused_in_a_table_too(bench, cell):
+    assert "where examples begin" in bench.refusal(f'input_ids,parts\n"[5, 6, 7, 8]","{cell}"\n', name="data.csv")
+
+
+def test_a_list_that_is_taught_as_text_is_named(bench):
+    assert "answer.0" in warned(bench.prepare("question,answer\nq,\"['a', 'b']\"\n", name="data.csv"))
+
+
+def test_either_of_two_lettered_replies_could_be_the_bad_one(bench):
+    bench.refusal(jsonl({"question": "q", "response_k": BAD, "response_j": "Good"}))
+    assert not bench.advised
 
 
 def test_a_column_can_be_disregarded(bench):
@@ -161,6 +205,8 @@ def test_a_masked_reply_is_context(bench, mark):
         ({"use": False}, None),
         ({"use": 0}, {"use": 1}),
         ({"mask": True}, None),
+        ({"mask": 1}, None),
+        ({"metadata": {"use": False}}, None),
         ({"rating": 1}, {"rating": 5}),
         ({"content": [{"type": "text", "text": BAD, "use": False}]}, None),
     ],

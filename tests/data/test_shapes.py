@@ -136,6 +136,12 @@ def weighted(*weights):
     return {"messages": chat("a", [{"type": "text", "text": "b", "weight": weight} for weight in weights])}
 
 
+def test_parts_of_different_weights_are_trained_only_on_request(bench):
+    assert "differ in weight" in bench.refusal(jsonl(weighted(0, 1)))
+    assert not bench.advised
+    assert trained(bench.prepare(jsonl(weighted(0, 1)), "data.message_weights=ignore")) == [["bb" + END]]
+
+
 @pytest.mark.parametrize(
     ("row", "cause", "settings", "labels"),
     [
@@ -160,8 +166,7 @@ def weighted(*weights):
         ({"question": "Hi", "answer": {"start": 3, "text": ["Good"]}}, "must be text", 1, "Good"),
         ({"problem": "1+1", "solution": "Add", "answer": "2"}, "several columns", 2, "2"),
         ({"messages": [*chat("a"), {"role": "assistant", "content": "b", "weight": 0.5}]}, "weight is 0.5", 1, "b"),
-        (weighted(-1), "weight is -1", 1, "b"),
-        (weighted(0, 1), "differ in weight", 1, "bb"),
+        (weighted(2), "weight is 2", 1, "b"),
     ],
 )
 def test_a_guess_is_refused_with_settings_that_work(bench, row, cause, settings, labels):

@@ -62,7 +62,9 @@ def advised(cause, *settings):
     return read(*(old for old in settings if old.split("=")[0] != setting.split("=")[0]), setting)
 
 
-HELD_OUT = "validation_set dev test-00000-of-00001 holdout heldout held_out val2 test/a myTestSet testset train_test"
+HELD_OUT = (
+    "validation_set dev test-00000-of-00001 holdout heldout evals held_out val2 test/a myTestSet testset train_test"
+)
 
 
 @pytest.mark.parametrize("name", HELD_OUT.split())
@@ -81,6 +83,13 @@ def test_a_word_inside_another_is_no_split(write):
     for name in names:
         write(name)
     assert read("data.path=set") == (names, [])
+
+
+def test_a_file_that_is_named_after_its_subject_is_no_split(write):
+    names = ["a.txt", "dev-notes.txt", "testing.md", "training.md", "unit_test_data.txt"]
+    for name in (*names, "wiki.test.txt", "test.md", "test/notes.txt"):
+        write(f"set/{name}")
+    assert [file.name for file in locate("data.path=set")[0].files] == names
 
 
 @pytest.mark.parametrize("path", ["set/test-1.jsonl", "set/test-*.jsonl", "[set/test-1.jsonl]"])
@@ -119,6 +128,7 @@ MARKS = {
     "flag": ({"is_test": False}, {"is_test": True}),
     "flag as text": ({"is_train": "1"}, {"is_train": "0"}),
     "nested": ({"info": {"split": "train"}}, {"info": {"split": "test"}}),
+    "nested as text": ({"info": '{"set": "train"}'}, {"info": '{"set": "test"}'}),
     "new split": ({"split": "train", "source_split": "test"}, {"split": "test", "source_split": "train"}),
 }
 
@@ -129,6 +139,12 @@ def test_a_column_that_holds_rows_out_selects_or_refuses(write, name):
     write("all.jsonl", held_out | {"answer": "b"}, trained | {"answer": "a"})
     both = ("data.path=all.jsonl", "data.eval_path=all.jsonl")
     assert advised(r"line 1: the column .* held out", *both) == read(*both, "data.split=train") == (["a"], ["b"])
+
+
+@pytest.mark.parametrize(("name", "trained", "held_out"), [("set", "sft", "test"), ("usage", "Training", "PublicTest")])
+def test_one_side_may_have_a_name_of_its_own(write, name, trained, held_out):
+    write("all.jsonl", {name: trained, "answer": "a"}, {name: held_out, "answer": "b"})
+    assert advised("held out", "data.path=all.jsonl") == (["a"], [])
 
 
 def test_values_that_only_resemble_splits_hold_nothing_out(write):

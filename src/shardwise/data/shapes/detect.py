@@ -14,7 +14,7 @@ from shardwise.data.shapes.verdicts import VERDICTS, as_value
 RAW_TEXT, READY_TOKENS = "raw text", "ready tokens"
 
 # One of several replies, of which a guess could pick the worse.
-_CANDIDATE = re.compile(r".*(_[a-d]|\d)|(.*_)?(bad|wrong|incorrect|rejected|negative|worse|loser|dispreferred)(_.*)?")
+_CANDIDATE = re.compile(r".*(_[a-z]|\d)|(.*_)?(bad|wrong|incorrect|rejected|negative|worse|loser|dispreferred)(_.*)?")
 
 Setting = Callable[[str, str], str]
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from shardwise.data.rows import excerpt
 from shardwise.data.shapes.names import normalise
-from shardwise.data.shapes.suspects import ABSENT, FEW, Holder, meaning_of, suspect
-from shardwise.data.shapes.values import as_yes_or_no
+from shardwise.data.shapes.suspects import ABSENT, FEW, Holder, Suspect, meaning_of, suspect
+from shardwise.data.shapes.values import as_yes_or_no, opened
 from shardwise.data.shapes.verdicts import Value, as_value, says_yes
 
 _DEEPEST = 3
@@ -21,7 +21,7 @@ _DEEPEST = 3
 def leaves(fields: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each value by its path, such as `meta.score`. A list of objects gives a list of values for each key."""
     for key, value in fields.items():
-        path = prefix + normalise(str(key)) if prefix else key
+        path, value = prefix + normalise(str(key)) if prefix else key, opened(value)
         if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
             names = dict.fromkeys(name for item in value for name in item)
             value = {name: [item[name] for item in value if item.get(name) is not None] for name in names}
@@ -56,7 +56,8 @@ class Marks:
         self._counts[holder, None] += 1
         for path, cell in values:
             meaning, listed = meaning_of(path), isinstance(cell, list)
-            if meaning == "bookkeeping" or (listed and meaning == "unknown" and not _is_mask(cell)):
+            is_metadata = holder == "column" and "." in path
+            if meaning == "bookkeeping" or (meaning == "unknown" and (is_metadata or (listed and not _is_mask(cell)))):
                 continue
             self._counts[holder, path] += 1
             seen = self._seen.get((holder, path)) or self._seen.setdefault((holder, path), _Seen(raw_text=raw_text))
@@ -82,23 +83,27 @@ class Marks:
 
     def problem(self, label: str | None) -> str | None:
         """The first column that could mark a reply as bad, with the way on. `label` is `data.columns.label`."""
-        for (holder, path), seen in sorted(self._seen.items(), key=lambda item: meaning_of(item[0][1]) == "unknown"):
-            if not (found := suspect(holder, path, list(seen.values), seen.raw_text)):
-                continue
-            value, test = found
-            if seen.listed:
-                fix = "If it does, remove those rows, or give those replies a `weight` of 0."
-            elif test is None:
-                fix = "If it does, name the good value in data.columns.label, as NAME=VALUE, or remove the bad rows."
-            else:
-                setting = shlex.quote(f"data.columns.label={f'{label},' if label else ''}{path}{test}")
-                fix = f"If it does, set {setting} to train only on the good ones; any NAME=VALUE or NAME>=N works."
-            shown = f"{value:g}" if isinstance(value, float) else excerpt(value)
-            return (
-                f"{seen.values[value]}: the {holder} {path!r} is {shown}, which could mark a reply as bad. {fix} "
-                "If it says no such thing, list it in data.columns.ignore."
-            )
-        return None
+        suspects = [
+            (holder, path, seen, found)
+            for (holder, path), seen in sorted(self._seen.items(), key=lambda item: meaning_of(item[0][1]) == "unknown")
+            if (found := _choice_of_turns(path, seen) or suspect(holder, path, list(seen.values), seen.raw_text))
+        ]
+        if not suspects:
+            return None
+        (holder, path, seen, (value, test)), *others = suspects
+        if seen.listed:
+            fix = "If it does, remove those rows, or give those replies a `weight` of 0."
+        elif test is None:
+            fix = "If it does, name the good value in data.columns.label, as NAME=VALUE, or remove the bad rows."
+        else:
+            setting = shlex.quote(f"data.columns.label={f'{label},' if label else ''}{path}{test}")
+            fix = f"If it does, set {setting} to train only on the good ones; any NAME=VALUE or NAME>=N works."
+        shown = f"{value:g}" if isinstance(value, float) else excerpt(value)
+        # Not spelled out: pasted unread, it would train the bad replies.
+        ignore = "If it says no such thing, list it as data.columns.ignore=NAME,NAME."
+        more = f" The same goes for {', '.join(repr(other[1]) for other in others[:10])}." if others else ""
+        where = seen.values[value]
+        return f"{where}: the {holder} {path!r} is {shown}, which could mark a reply as bad. {fix} {ignore}{more}"
 
     def notes(self) -> list[str]:
         return [
@@ -106,6 +111,12 @@ class Marks:
             for (holder, path), seen in self._seen.items()
             if holder == "message key" and all(isinstance(v, str) and as_yes_or_no(v) is not None for v in seen.values)
         ]
+
+
+def _choice_of_turns(path: str, seen: _Seen) -> Suspect | None:
+    """As in `train_turns: [3]`."""
+    numbers = [value for value in seen.values if isinstance(value, float)]
+    return (numbers[0], None) if seen.listed and numbers and "train" in path else None
 
 
 def _is_mask(cell: list[Any]) -> bool:

@@ -10,6 +10,7 @@ from shardwise.data.shapes import names
 from shardwise.data.shapes.parts import Parts, holds_results, read_parts, result_text
 from shardwise.data.shapes.tools import Tool, read_calls, split_calls
 from shardwise.data.shapes.values import as_structure, as_text, as_yes_or_no, by_name, holds_text, plain
+from shardwise.data.shapes.verdicts import as_value
 
 Message = dict[str, Any]
 
@@ -153,11 +154,10 @@ def read_weight(fields: dict[str, Any]) -> int | None:
     for key in _WEIGHT_KEYS:
         if key in fields and fields[key] != "":
             if (says_yes := as_yes_or_no(fields[key])) is None:
-                raise RowError(
-                    f"{key} is {excerpt(fields[key])}, but a reply is either trained (1) or not (0). Change the "
-                    "weights to 0 and 1, or set data.message_weights=ignore to train on every reply in full, "
-                    "whatever its weight."
-                )
+                fix = "Change the weights to 0 and 1"
+                if key != "masked" and isinstance(as_value(fields[key]), float):
+                    fix += f", or set 'data.columns.label={key}>0' to train in full on every reply above 0"
+                raise RowError(f"{key} is {excerpt(fields[key])}, but a reply is either trained (1) or not (0). {fix}.")
             weights.append(int(says_yes != (key == "masked")))
     return min(weights, default=None)
 
@@ -210,7 +210,4 @@ def _continues(last: Message, message: Message, role: str) -> bool:
 
 
 def _mixed_weights() -> RowError:
-    return RowError(
-        "its parts differ in weight, but a reply is trained whole or not at all. "
-        "Give them one weight, or set data.message_weights=ignore to train on every reply in full."
-    )
+    return RowError("its parts differ in weight, but a reply is trained whole or not at all. Give them one weight.")

@@ -14,6 +14,8 @@ from shardwise.data.shapes.messages import Conversation
 from shardwise.data.shapes.verdicts import as_path, read_tests
 
 _SIDE = re.compile(r"chosen|rejected|preferred")
+_CLASS = re.compile(r"label|categor|class|intent|sentiment|topic", re.IGNORECASE)
+_NUMBER = re.compile(r"labels?(_num|_number|_code|_int)?")
 
 
 @dataclass
@@ -37,7 +39,9 @@ def is_good_row(row: Cells, set_aside: dict[str, Any], is_raw_text: bool, data: 
     # Of a preference pair the user has picked one side, and lists of other candidates have verdicts of their own.
     if preference_pair(row.fields):
         beside = [(path, value) for path, value in beside if not _SIDE.search(path)]
-    beside = [(path, value) for path, value in beside if not (isinstance(value, list) and "." in path)]
+    if data.columns.response and _CLASS.search(data.columns.response):  # its number is no verdict on a class's name
+        beside = [(path, value) for path, value in beside if not (_NUMBER.fullmatch(path) and str(value).isdigit())]
+    beside = [(path, value) for path, value in beside if not (isinstance(value, list) and value[1:] and "." in path)]
     found.marks.observe("column", beside, found.where, is_raw_text)
     return True
 

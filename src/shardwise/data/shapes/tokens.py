@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from shardwise.data.rows import RowError, excerpt
 from shardwise.data.shapes.names import EXAMPLE_NUMBERS, LABEL_MASKS, LENGTHS, OFFSETS
-from shardwise.data.shapes.values import as_structure, plain
+from shardwise.data.shapes.values import as_structure, opened, plain
 from shardwise.data.store import NO_LABEL, TokenSequence
 
 Integers = NDArray[np.int64]
@@ -93,8 +93,8 @@ def _inner_ends(ends: Integers, name: str, real: NDArray[np.bool_]) -> Integers:
 
 def _check_other_columns(fields: dict[str, Any], length: int) -> None:
     """A number for each token, or numbers that divide the row, could be labels or boundaries."""
-    for name, values in fields.items():
-        if name in TOKEN_COLUMNS or name in _HARMLESS or not isinstance(values, list) or len(values) < 2:
+    for name in sorted(fields.keys() - {*TOKEN_COLUMNS, *_HARMLESS}):
+        if not isinstance(values := opened(fields[name]), list) or values in ([], [length]):
             continue
         if all(isinstance(value, list) and len(value) == 2 for value in values) and len(values) < length:
             values = [value for span in values for value in span]

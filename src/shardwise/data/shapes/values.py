@@ -4,6 +4,7 @@ import ast
 import datetime
 import decimal
 import json
+from contextlib import suppress
 from typing import Any
 
 from shardwise.data.rows import MAX_DEPTH, TOO_DEEP, RowError, WrittenNumber, excerpt
@@ -16,6 +17,7 @@ _YES_OR_NO = {
     **dict.fromkeys(("wahr", "vrai", "verdadero", "vero", "verdadeiro", "ja", "oui", "sí", "是"), True),
     **dict.fromkeys(("falsch", "faux", "falso", "nein", "non", "否"), False),
 }
+_LONGEST_OPENED = 200_000
 
 
 def by_name(fields: dict[str, Any]) -> dict[str, Any]:
@@ -58,6 +60,14 @@ def as_structure(value: Any, name: str) -> Any:
             return ast.literal_eval(value.strip())
         except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
             raise RowError(f"{name} is not valid JSON ({error}): {excerpt(value)}. Mend or remove this row.") from None
+
+
+def opened(value: Any) -> Any:
+    """The list or object that a cell spells, or else the cell. For columns that are only watched."""
+    if isinstance(value, str) and value.startswith(("[", "{")) and len(value) <= _LONGEST_OPENED:
+        with suppress(RowError):
+            return structure if isinstance(structure := as_structure(value, "it"), list | dict) else value
+    return value
 
 
 def plain(value: Any, depth: int = 0) -> Any:

@@ -16,6 +16,7 @@ Value = str | float
 VERDICTS = {
     **dict.fromkeys(("good", "ok", "correct", "right", "desirable", "helpful", "safe", "valid", "chosen"), True),
     **dict.fromkeys(("accept", "accepted", "approved", "pass", "passed", "success", "keep", "like", "liked"), True),
+    **dict.fromkeys(("very_good", "great", "excellent", "perfect"), True),
     **dict.fromkeys(("thumbs_up", "thumb_up", "thumbsup", "upvote", "👍", "✓", "✔", "✅"), True),
     **dict.fromkeys(("bad", "poor", "incorrect", "wrong", "undesirable", "unhelpful", "unsafe", "invalid"), False),
     **dict.fromkeys(("reject", "rejected", "fail", "failed", "failure", "discard", "dislike", "disliked"), False),

@@ -82,7 +82,12 @@ class CellReader:
             return
         opened = {}
         for key in fields:
-            if normalise(key) not in self._replies or not (reply := _messages(fields[key])):
+            if normalise(key) not in self._replies:
+                continue
+            if not (reply := _messages(fields[key])):
+                if is_table and str(fields[key]).startswith("['"):
+                    note = f"{key} is a list, and is taught as written. In data.columns, {key}.0 is its first item."
+                    self._notes.add(note, row.where)
                 continue
             turns = reply if isinstance(reply, list) else []
             repeats_prompt = not asked or any(fields[asked] in turn.values() for turn in turns)

@@ -10,6 +10,7 @@ from typing import Any
 from shardwise.config.schema.data import Columns
 from shardwise.data.rows import Row
 from shardwise.data.shapes.names import KNOWN_COLUMNS, normalise
+from shardwise.data.shapes.values import opened
 from shardwise.data.sources.request import Request, requests
 from shardwise.errors import UserError
 
@@ -17,9 +18,11 @@ TRAIN = "train"
 HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test", "holdout")  # in the order that evaluation prefers
 
 _WORD = re.compile(
-    r"(?<![a-z])(?:(train|test|eval)(?:ing)?|(validation|valid|val|dev|evaluation|devtest|validate)"
+    r"(?<![a-z])(?<!unit[\W_])(?:(train|test|eval)(?:ing|(?<!train)s)?|(validation|valid|val|dev|evaluation|devtest|validate)"
     r"|h[eo]ld[\W_]?out)(?:sets?|data|splits?)?(?![a-z])"
 )
+# Documents that are named after their subject.
+_SUBJECT = re.compile(r".*(?<![a-z])(notes?|guides?|tips|plans?|setup|blog)(?![a-z]).*\.txt|.*\.md", re.IGNORECASE)
 _SPELLINGS = {"evaluation": "eval", "devtest": "test", "validate": "validation"}
 _SPLIT_COLUMN = re.compile(r"(.*_)?(splits?|partition)(_name|_type)?|datasplit|train_(val_)?test")
 _LIKELY_COLUMN = re.compile(r"(.*_)?(set|subset|dataset|fold)(_name|_type)?")
@@ -101,10 +104,16 @@ def choose_files(request: Request, names: list[Path], pattern: str | None = None
 def _by_name(names: list[Path], pattern: str) -> dict[Path, str]:
     """A word that the user typed in the pattern marks nothing. Of several in a name, a held-out one counts."""
     typed = words(pattern)
-    mentions = {name: [word for word in words(str(name)) if word not in typed] for name in names}
+    mentions = {name: [word for word in _path_words(name) if word not in typed] for name in names}
     common = set.intersection(*map(set, mentions.values()))  # as in eval_data/train.csv and eval_data/test.csv
     telling = {name: [word for word in found if word not in common] or found for name, found in mentions.items()}
     return {name: next((word for word in found if word != TRAIN), TRAIN) for name, found in telling.items() if found}
+
+
+def _path_words(name: Path) -> list[str]:
+    """`dev-notes.txt` and `testing.md` are no splits, but `wiki.test.txt` and `test.md` are."""
+    is_subject = _SUBJECT.fullmatch(name.name) and name.stem.lower() not in (TRAIN, *HELD_OUT)
+    return words(str(name.parent if is_subject else name))
 
 
 class SplitColumns:
@@ -155,8 +164,7 @@ def never_splits(columns: Columns) -> frozenset[str]:
 
 
 def may_be_held_out(row: Row, content: frozenset[str]) -> bool:
-    marks = _marks(row.fields, content)
-    return any(is_held_out(mark) and (_is_named(column) or canonical(mark) in HELD_OUT) for column, mark in marks)
+    return any(is_held_out(mark) for _, mark in _marks(row.fields, content))
 
 
 def _marks(fields: dict[str, Any], content: frozenset[str]) -> Iterator[tuple[Column, str]]:
@@ -164,9 +172,9 @@ def _marks(fields: dict[str, Any], content: frozenset[str]) -> Iterator[tuple[Co
         name = normalise(key)
         if name in content or name in KNOWN_COLUMNS or value is None or isinstance(value, list):
             continue
-        if isinstance(value, dict):
+        if isinstance(value := opened(value), dict):
             inner = ((inside, mark) for inside, mark in value.items() if isinstance(mark, str) and mark.strip())
-            yield from (((key, inside), mark.strip()) for inside, mark in inner if _is_named((inside,)))
+            yield from (((key, inside), mark.strip()) for inside, mark in inner if _may_be_named(str(inside)))
         elif mark := str(value).strip()[: _LONGEST_NAME + 1]:
             if mark.lower() in _FLAGS and _FLAG_COLUMN.fullmatch(name):
                 [split] = words(name)
@@ -178,10 +186,15 @@ def _is_named(column: Column) -> bool:
     return _SPLIT_COLUMN.fullmatch(normalise(column[-1])) is not None
 
 
+def _may_be_named(key: str) -> bool:
+    return _is_named((key,)) or _LIKELY_COLUMN.fullmatch(normalise(key)) is not None
+
+
 def _is_likely(column: Column, seen: Iterable[str]) -> bool:
     """A topic may be `dev` and a vehicle `train`. The less its name says, the more a column's values must."""
     name, splits = normalise(column[-1]), set(map(canonical, seen))
-    only_splits, both_sides = splits <= {TRAIN, *HELD_OUT}, TRAIN in splits and not splits.isdisjoint(HELD_OUT)
+    held_out = set(filter(is_held_out, splits))
     if _LIKELY_COLUMN.fullmatch(name) or _FLAG_COLUMN.fullmatch(name):
-        return only_splits or both_sides
-    return only_splits and both_sides
+        is_plain = not splits.isdisjoint({*HELD_OUT} - {"dev"})
+        return is_plain or splits <= {TRAIN, *HELD_OUT} or (TRAIN in splits and bool(held_out))
+    return bool(held_out) and splits - held_out == {TRAIN}
