@@ -8,7 +8,7 @@ import pytest
 from shardwise import hub
 from shardwise.api.inputs import find_run
 from shardwise.api.prepare import prepare_run, written
-from shardwise.api.sweep import sweep
+from shardwise.api.sweep import start, sweep
 from shardwise.api.sweep.moved import find_sweep
 from shardwise.api.train import train
 from shardwise.config import compose
@@ -35,9 +35,9 @@ def here(project, tmp_path, monkeypatch):
     return folder
 
 
-def begin(*settings):
+def begin(*settings, recipe="recipe.yaml", fresh=False):
     """Leaves what a launch that failed after its first step would."""
-    run = prepare_run(find_run(compose("recipe.yaml", settings)))
+    run = prepare_run(find_run(compose(recipe, settings)), fresh=fresh)
     with written(run):
         keep_with_run(run.data, run.folder)
         append_metrics(run.folder.metrics_file, {"step": 1, "loss": 1, "tokens_per_s": 1, "seconds": 1})
@@ -75,6 +75,35 @@ def test_the_same_command_finds_its_run_after_each_move(here, monkeypatch, data)
             assert not RunFolder.of(find_run(compose("recipe.yaml", other.replace(", ", ",").split()))).exists()
 
 
+def test_a_moved_run_is_still_found_after_fresh(here, monkeypatch):
+    name = begin().folder.path.name
+    here = move(here, monkeypatch)
+    assert begin(fresh=True).folder.path == begin().folder.path == here / "runs" / name
+
+
+def test_a_copy_is_found_after_it_has_been_continued_by_name(here, monkeypatch, tmp_path):
+    name = begin().folder.path.name
+    monkeypatch.chdir(copy := shutil.copytree(here, tmp_path / "copy"))
+    assert begin(recipe=f"runs/{name}").folder.path == begin().folder.path == copy / "runs" / name
+
+
+def test_a_moved_run_that_is_damaged_is_named(here, monkeypatch, caplog):
+    name = begin().folder.path.name
+    here = move(here, monkeypatch)
+    (here / "runs" / name / "run.json").write_text("")
+    find_run(compose("recipe.yaml"))
+    assert f"If {here / 'runs' / name} is this run" in caplog.text
+
+
+def test_a_moved_sweep_is_found_with_a_damaged_trial_and_after_fresh(here, monkeypatch):
+    monkeypatch.setattr(start, "run_trials", lambda *_: None)
+    first = sweep(compose_sweep("recipe.yaml", ["optim.lr=1,2"]))
+    (first.trials[0].dir / "run.json").write_text("")
+    expected = move(here, monkeypatch) / "runs" / first.dir.name
+    assert sweep(compose_sweep("recipe.yaml", ["optim.lr=3,4"]), fresh=True).dir == expected
+    assert find_sweep(compose_sweep("recipe.yaml", ["optim.lr=3,4"])).dir == expected
+
+
 def test_a_moved_sweep_keeps_its_folder_and_its_trials(here, monkeypatch):
     with (here / "recipe.yaml").open("a") as recipe:
         recipe.write("sweep: {data.eval_path: [train.jsonl, eval.jsonl]}\n")
@@ -109,17 +138,20 @@ def test_an_upgrade_does_not_change_the_tokens_even_with_the_cache_gone(here, mo
         begin()
 
 
-def test_a_run_of_the_first_release_keeps_its_cached_tokens_until_its_data_changes(here, monkeypatch):
+def test_a_run_of_the_first_release_keeps_its_cached_tokens_until_its_data_changes(here, monkeypatch, tmp_path, caplog):
     begun = begin()
     shutil.rmtree(begun.folder.tokens)
     with begun.folder.editing_state() as state:
         state.fingerprints = {name: state.fingerprints[name] for name in ("data", "model")}
     upgrade(monkeypatch)
-    move(here, monkeypatch)
-    assert prepare_run(find_run(compose("recipe.yaml"))).data.folder == begun.data.folder
+    monkeypatch.chdir(shutil.copytree(here, tmp_path / "copy"))
+    run = begin()
+    assert run.data.folder == begun.data.folder
+    assert "Its data now gives others" in caplog.text
+    assert "sources" not in run.folder.state().fingerprints  # these files are not known to be the run's
 
     save_rows(Path("train.jsonl"), token_rows(13, seed=5))
-    with pytest.raises(UserError, match="the training tokens differ"):
+    with pytest.raises(UserError, match=r"the training tokens differ.* or the version that began the run"):
         begin()
 
 

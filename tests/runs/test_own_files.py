@@ -20,7 +20,7 @@ from shardwise.rundir.checkpoints import list_checkpoints
 from shardwise.rundir.folder import OWN_NAMES, RunFolder
 from shardwise.rundir.lock import RunLock
 from tests.processes import run
-from tests.runs.project import assert_same_curve, contents, steps_of
+from tests.runs.project import assert_same_curve, contents, ranks_of, steps_of
 
 
 def write(config, fresh=False):
@@ -59,8 +59,23 @@ def test_what_a_user_put_in_a_checkpoint_or_the_skeleton_is_moved(project, stopp
 
     write(project.config(tmp_path / "new"))
     (tmp_path / "new/skeleton/notes.txt").write_text("mine")
+    shutil.copytree(tmp_path / "new/skeleton", tmp_path / "new/.skeleton")
     write(project.config(tmp_path / "new"))
     assert contents(tmp_path / "new/exports/kept-skeleton") == {"notes.txt": b"mine"}
+    assert (tmp_path / "new/.skeleton/notes.txt").exists()
+
+
+@pytest.mark.slow
+def test_a_model_folder_that_was_made_during_training_is_moved(project, tmp_path):
+    with project.training(tmp_path, "train.steps=200") as command:
+        (rank,) = ranks_of(tmp_path)
+        rank.suspend()
+        (tmp_path / "model").mkdir()
+        (tmp_path / "model/README.md").write_text("mine")
+        rank.resume()
+        assert command.wait(120) == 0
+    assert contents(tmp_path / "exports/kept-model") == {"README.md": b"mine"}
+    assert (tmp_path / "model/model.safetensors").exists()
 
 
 def test_fresh_moves_the_run_aside_and_a_linked_one_stays_on_its_disk(project, stopped_run, tmp_path):

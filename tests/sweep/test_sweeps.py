@@ -135,6 +135,12 @@ def test_only_losses_over_the_same_rows_are_ranked(dry_run, setting, ranks):
     assert bool(result.not_comparable) == (result.best_command is None) == (ranks[0] is None)
 
 
+def test_trials_skip_the_steps_that_they_can(dry_run, caplog):
+    result = dry_run("train.steps=2,5", "run.skip_steps=[1,4]")
+    assert [RunFolder(trial.dir).config().run.skip_steps for trial in result.trials] == [[1], [1, 4]]
+    assert f"{result.trials[0].dir.name} does not skip step 4" in caplog.text
+
+
 def test_one_damaged_trial_and_a_read_only_disk_hide_nothing(dry_run, monkeypatch):
     damaged, fine = dry_run("optim.lr=1,2").trials
     end(fine, "finished", 1.0)

@@ -11,7 +11,6 @@ from shardwise.data.chat import USE_PLAIN
 from shardwise.data.model_files import end_ids, read_model_json
 from shardwise.data.prepare import PreparedData
 from shardwise.data.untrained import untrained_tokens
-from shardwise.files import drafted
 from shardwise.model.check import check_tensors
 from shardwise.model.portable import carry_tokenizer, plain_config, write_json
 from shardwise.plan.shape import folder_shape
@@ -69,21 +68,20 @@ def _warn_of_lost_end_token(config: Config, weights: Path, data: PreparedData) -
 def write_skeleton(config: Config, data: PreparedData, skeleton: Path) -> None:
     """Copied into the run, so that exporting needs neither the Hub nor the cache."""
     base, tokenizer = hub.tokenizer_folder(config.model), data.folder / "tokenizer"
-    with drafted(skeleton) as draft:
-        draft.mkdir()
-        if tokenizer.is_dir():
-            shutil.copytree(tokenizer, draft, dirs_exist_ok=True)
-            carry_tokenizer(base, draft)
+    skeleton.mkdir()
+    if tokenizer.is_dir():
+        shutil.copytree(tokenizer, skeleton, dirs_exist_ok=True)
+        carry_tokenizer(base, skeleton)
 
-        settings = plain_config(read_model_json(base / "config.json"))
-        if settings.get("tie_word_embeddings") and has_own_head(base):
-            settings["tie_word_embeddings"] = False
-        write_json(draft / "config.json", settings)
+    settings = plain_config(read_model_json(base / "config.json"))
+    if settings.get("tie_word_embeddings") and has_own_head(base):
+        settings["tie_word_embeddings"] = False
+    write_json(skeleton / "config.json", settings)
 
-        generation = _generation_settings(base)
-        generation.pop("_from_model_config", None)  # with it, config.json's end token would win
-        generation["eos_token_id"] = list(dict.fromkeys([*data.end_token_ids, *end_ids(generation)])) or None
-        write_json(draft / "generation_config.json", generation)
+    generation = _generation_settings(base)
+    generation.pop("_from_model_config", None)  # with it, config.json's end token would win
+    generation["eos_token_id"] = list(dict.fromkeys([*data.end_token_ids, *end_ids(generation)])) or None
+    write_json(skeleton / "generation_config.json", generation)
 
 
 def _generation_settings(folder: Path) -> dict[str, Any]:

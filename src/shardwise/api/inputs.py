@@ -36,19 +36,18 @@ def find_run(config: Config) -> Config:
     # The first release left a source that was written as a mapping out of the name.
     maybe_misnamed = isinstance(config.data.path, list) and len(config.data.path) == 1
     for other in map(RunFolder, namesakes(folder.path)):
-        with suppress(UserError):
-            if (maybe_misnamed or has_moved(other)) and not changes(other, config):
+        try:
+            if other.exists() and not changes(other, config) and (other.earlier_places() or maybe_misnamed):
                 return config.replace({"run.dir": str(other.path)})
+        except UserError as error:
+            log.warning("If %s is this run, moved here, name it as run.dir. %s", other.path, error)
     return config
 
 
-def has_moved(folder: RunFolder) -> bool:
-    return Path(folder.state().began_in or folder.last_place()) != folder.path
-
-
 def changes(folder: RunFolder, config: Config) -> set[str]:
-    """The learned settings that are not the run's."""
-    return changed_keys(folder.state(), config, folder.last_place(), folder.path)
+    """The learned settings that are not the run's, wherever it has been."""
+    state, places = folder.state(), [Path(place) for place in folder.earlier_places()] or [folder.path]
+    return set.intersection(*(changed_keys(state, config, place, folder.path) for place in places))
 
 
 def input_paths(config: Config) -> list[Path]:
@@ -76,16 +75,13 @@ def with_model_commit(config: Config, state: RunState | None) -> Config:
 
 def read_inputs(config: Config, begun: RunState | None, first_release: bool = False) -> Inputs:
     """Whether they are still the run's is for `check_same_inputs` to say."""
+    sources: str | None
     if not begun:
         sources = sources_fingerprint(config)  # first, since a file may change while it is tokenised
         data = prepare(config, first_release)
         return Inputs(data, _fingerprints(data, sources), data.commits, first_release)
-    first_release = begun.held_out_by == "tokens"
-    data = _unchanged_data(config, begun) or prepare(_with_data_commits(config, begun), first_release)
-    readable = None
-    with suppress(UserError):
-        readable = sources_fingerprint(config)
-    return Inputs(data, _fingerprints(data, readable), begun.commits | data.commits, first_release)
+    data, sources = _continued_data(config, begun)
+    return Inputs(data, _fingerprints(data, sources), begun.commits | data.commits, begun.held_out_by == "tokens")
 
 
 def _fingerprints(data: PreparedData, sources: str | None) -> dict[str, str]:
@@ -94,23 +90,33 @@ def _fingerprints(data: PreparedData, sources: str | None) -> dict[str, str]:
     return {name: value for name, value in (found | {"sources": sources}).items() if value}
 
 
-def _unchanged_data(config: Config, state: RunState) -> PreparedData | None:
-    """The recorded tokens, unless the files that they were made from have changed."""
-    folder = RunFolder.of(config)
-    if not (data := recorded_data(folder, state)):
-        return None
+def _continued_data(config: Config, state: RunState) -> tuple[PreparedData, str | None]:
+    """The recorded tokens unless their files have changed, and the files' fingerprint if they are known to match."""
+    folder, sources = RunFolder.of(config), None
+    kept, recorded = recorded_data(folder, state), state.fingerprints.get("sources")
     same_places = not changes(folder, config) & set(LOCATION_KEYS) - {"model.revision"}
     try:
-        if "sources" in state.fingerprints:
-            return data if sources_fingerprint(config) == state.fingerprints["sources"] else None
-        # The first release kept no fingerprint of the files, but they were there before their tokens.
-        made = (data.folder / "summary.json").stat().st_mtime
-        return data if same_places and all(file.stat().st_ctime <= made for file in source_files(config)) else None
+        sources = sources_fingerprint(config)
+        if kept and sources == recorded:
+            return kept, sources
+        data = prepare(_with_data_commits(config, state), state.held_out_by == "tokens")
     except UserError as error:
-        if not same_places:
+        if not (kept and same_places and (not sources or (not recorded and _predate(config, kept)))):
             raise
         log.warning("The run continues on the tokens that it began with. A new one would be refused: %s", error)
-        return data
+        return kept, None
+    if kept and same_places and not recorded and data.fingerprint != kept.fingerprint and _predate(config, kept):
+        log.warning(
+            "The run continues on the tokens that it began with. Its data now gives others; --fresh uses those."
+        )
+        return kept, None
+    return data, sources
+
+
+def _predate(config: Config, tokens: PreparedData) -> bool:
+    """The first release kept no fingerprint of the files, so only their times tell an edit from an upgrade."""
+    made = (tokens.folder / "summary.json").stat().st_mtime
+    return all(file.stat().st_mtime <= made for file in source_files(config))
 
 
 def _with_data_commits(config: Config, state: RunState) -> Config:

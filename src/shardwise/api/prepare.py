@@ -17,7 +17,7 @@ from shardwise.data.prepare import check_sources
 from shardwise.data.prepared import PreparedData
 from shardwise.data.steps import Steps
 from shardwise.errors import UserError
-from shardwise.files import rescue, write_atomically
+from shardwise.files import drafted, remove_drafts, rescue, write_atomically
 from shardwise.launchers.files import write_launch_files
 from shardwise.plan.resolve import Resolved, resolve
 from shardwise.plan.shape import ModelShape, model_shape
@@ -44,6 +44,7 @@ class PreparedRun:
     fresh: bool
     finished: bool  # there is nothing left to do
     preview: RunFolder | None  # where a dry run writes, if the run has begun
+    moved_from: list[str]  # outlives `--fresh`, since the folder keeps its name
 
     @property
     def config(self) -> Config:
@@ -107,7 +108,10 @@ def prepare_run(
     elif not finished:
         warn_if_begun_without_scales(folder.skeleton)
     preview = preview_folder(resolved.config, fresh) if dry_run and folder.has_begun() else None
-    return PreparedRun(asked, resolved, shape, inputs, weights, fingerprints, total_steps, fresh, finished, preview)
+    moves = folder.earlier_places()
+    return PreparedRun(
+        asked, resolved, shape, inputs, weights, fingerprints, total_steps, fresh, finished, preview, moves
+    )
 
 
 def check_folder(asked: Config, fresh: bool) -> RunState | None:
@@ -132,7 +136,6 @@ def written(run: PreparedRun) -> Iterator[RunLock]:
         moves = ", and would move it aside" * run.fresh
         log.info("This leaves %s as it is%s. The files are in %s.", run.folder.path, moves, folder.path)
     elif run.fresh and folder.exists():
-        RunLock(folder.path).check_free()
         folder.move_aside()
     folder.create()
     lock = RunLock(folder.path)
@@ -201,8 +204,7 @@ def _check_checkpoints(folder: RunFolder, state: RunState) -> None:
 
 
 def _with_inputs(state: RunState, run: PreparedRun) -> RunState:
-    state.began_in = state.began_in or str(run.folder.path if run.fresh else run.folder.last_place())
-    state.learned, state.commits = run.asked.learned(), run.inputs.commits
+    state.learned, state.commits, state.moved_from = run.asked.learned(), run.inputs.commits, run.moved_from
     state.fingerprints |= run.fingerprints
     state.held_out_by = "tokens" if run.inputs.first_release else "rows"
     state.inputs = {"tokens": str(run.data.folder)} | ({"weights": str(run.weights)} if run.weights else {})
@@ -211,10 +213,9 @@ def _with_inputs(state: RunState, run: PreparedRun) -> RunState:
 
 def _replace_skeleton(run: PreparedRun, folder: RunFolder) -> None:
     """That of settings that never made a step."""
-    new = folder.path / ".skeleton"
-    shutil.rmtree(new, ignore_errors=True)
-    write_skeleton(run.config, run.data, new)
-    if folder.skeleton.exists():
-        rescue(folder.skeleton, [path.name for path in new.iterdir()], folder.path / "exports" / "kept-skeleton")
-        shutil.rmtree(folder.skeleton)
-    new.rename(folder.skeleton)
+    remove_drafts(folder.skeleton)
+    with drafted(folder.skeleton) as new:
+        write_skeleton(run.config, run.data, new)
+        if folder.skeleton.exists():
+            rescue(folder.skeleton, [path.name for path in new.iterdir()], folder.path / "exports" / "kept-skeleton")
+            shutil.rmtree(folder.skeleton)

@@ -14,7 +14,7 @@ from shardwise.rundir.folder import RunFolder
 from shardwise.rundir.identity import check_same_inputs, check_same_settings
 from shardwise.rundir.lock import RunLock
 
-_SETTINGS = {"learned", "fingerprints", "inputs", "commits", "held_out_by", "began_in", "predicted"}
+_SETTINGS = {"learned", "fingerprints", "inputs", "commits", "held_out_by", "moved_from", "predicted"}
 _ADOPTED = "adopted"
 
 
@@ -37,7 +37,6 @@ def adopt(preview: RunFolder, fresh: bool) -> None:
     config, planned = read_config(preview.config_file), preview.state()
     folder = RunFolder.of(config)
     if fresh:
-        RunLock(folder.path).check_free()
         folder.move_aside()
     with RunLock(folder.path).held():
         state = planned if fresh else folder.state()

@@ -147,12 +147,12 @@ def _write_without_tokens(config: Config, dry_run: bool, fresh: bool) -> list[Pa
             "This leaves %s as it is, and would move it aside. For the scripts, name another run.dir.", folder.path
         )
         return []
+    moved_from = folder.earlier_places()
     if fresh and folder.exists():
-        RunLock(folder.path).check_free()
         folder.move_aside()
     folder.create()
     first = write_tokenise_job(config, folder.path)
     with RunLock(folder.path).held():
-        folder.write_state(RunState(learned=config.learned()))
+        folder.write_state(RunState(learned=config.learned(), moved_from=moved_from))
         write_layout(folder, resolved)
         return [first, _write_job(config, resolved, folder)]

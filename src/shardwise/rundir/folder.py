@@ -130,6 +130,13 @@ class RunFolder:
             return Path(read_settings(self.config_file, limited=False).get("run.dir") or self.path)
         return self.path
 
+    def earlier_places(self) -> list[str]:
+        """Its default name and its recorded paths may stem from any of them."""
+        places = {str(self.last_place())}
+        with suppress(UserError):
+            places.update(self.state().moved_from)
+        return sorted(places - {str(self.path)})
+
     def state(self) -> RunState:
         path = self.path / "run.json"
         try:
@@ -194,6 +201,7 @@ class RunFolder:
             raise UserError(f"--fresh would move {self.path}, and {inside} with it. Choose another run.dir.")
 
     def move_aside(self) -> None:
+        RunLock(self.path).check_free()
         real = self.path.resolve()  # a link stays, so that the new run is on the same disk
         try:
             aside = real.rename(unused_name(real.with_name(f"{real.name[:200]}.{datetime.now():%Y%m%d-%H%M%S}")))

@@ -36,7 +36,10 @@ def check_same_inputs(state: RunState, config: Config, fingerprints: dict[str, s
         elif same.get("train", differences.keys() & set(LOCATION_KEYS) == {"data.eval_path"}):
             problems.append("the held-out data differs, so the evaluation losses could not be compared")
         else:
-            problems.append("the training tokens differ: the data, the tokenizer or the chat template has changed")
+            upgrade = "" if "sources" in same else ", or the version that began the run read these files differently"
+            problems.append(
+                f"the training tokens differ: the data, the tokenizer or the chat template has changed{upgrade}"
+            )
         problems += lines(_DATA_KEYS)
     if not same.get("model", True):
         problems += ["the base model's weights or config.json differ", *lines(_MODEL_KEYS)]

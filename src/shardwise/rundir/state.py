@@ -43,7 +43,7 @@ class RunState(_Record):
     inputs: dict[str, str] = {}  # the folders that workers read: `tokens` and `weights`
     commits: dict[str, str] = {}  # of the Hub's data sets, by id
     held_out_by: Literal["tokens", "rows"] = "tokens"  # what `data.eval_fraction` hashes; the first release lacks this
-    began_in: str | None = None  # where the run's folder first was
+    moved_from: list[str] = []  # where the run's folder has been before
     skipped_steps: list[int] = []
     predicted: dict[str, Any] = {}  # for the layout in config.yaml
     launches: list[Launch] = []

@@ -21,6 +21,7 @@ from shardwise.model.weights import ModelWeights, Weights
 from shardwise.plan.exactness import layout_dependence, with_exact_sharing
 from shardwise.plan.shape import shape_from_config
 from shardwise.rundir.checkpoints import Checkpoint, list_checkpoints
+from shardwise.rundir.folder import RunFolder
 from shardwise.rundir.identity import check_same_settings, skipped_steps
 from shardwise.rundir.lock import slurm_attempt
 from shardwise.rundir.metrics import rewind_metrics
@@ -116,6 +117,7 @@ def conclude(job: Job, reason: str) -> None:
     folder = job.folder
     job.lock.verify()
     if reason == "finished":
+        _move_to_exports(folder, folder.model, "kept-model")  # somebody may have made one while the run trained
         export(job.config, list_checkpoints(folder.checkpoints)[0], folder.skeleton, folder.model)
     folder.record_end("finished" if reason == "finished" else "stopped", reason)
     folder.stop_file.unlink(missing_ok=True)
@@ -150,11 +152,9 @@ def _base_model(job: Job, state: RunState) -> Path:
 def _record_start(job: Job, done: int, total: int) -> None:
     folder = job.folder
     with folder.editing_state() as state:
-        for result in (folder.model, folder.samples_file):  # the run is being trained longer
-            if result.exists():
-                earlier = folder.export(state.step)
-                earlier.parent.mkdir(exist_ok=True)
-                result.rename(unused_name(earlier if result == folder.model else Path(f"{earlier}-{result.name}")))
+        earlier = folder.export(state.step).name  # the run may be trained longer
+        _move_to_exports(folder, folder.model, earlier)
+        _move_to_exports(folder, folder.samples_file, f"{earlier}-{folder.samples_file.name}")
         remove_drafts(folder.model)
         state.skipped_steps = job.config.run.skip_steps or []
         state.state, state.step, state.total_steps, state.error = "running", done, total, None
@@ -168,6 +168,12 @@ def _record_start(job: Job, done: int, total: int) -> None:
             )
         )
     rewind_metrics(folder.metrics_file, done)
+
+
+def _move_to_exports(folder: RunFolder, path: Path, name: str) -> None:
+    if path.exists():
+        (folder.path / "exports").mkdir(exist_ok=True)
+        path.rename(unused_name(folder.path / "exports" / name))
 
 
 def _layout(config: Config) -> dict[str, object]:

@@ -92,9 +92,10 @@ class Trainer:
         rows = "; ".join(list(places)[:_MOST_NAMED_ROWS])
         more = f"; and {len(places) - _MOST_NAMED_ROWS:,} more" * (len(places) > _MOST_NAMED_ROWS)
         skipped = ",".join(map(str, sorted([*(self.config.run.skip_steps or ()), step])))
+        setting = f"'run.skip_steps=[{skipped}]'" if "," in skipped else f"run.skip_steps={skipped}"  # not a sweep
         return (
             f"It changed nothing, and the steps before it are saved. Its rows: {rows}{more}. "
-            f"To go on past it, repeat the command with run.skip_steps={skipped} added. "
+            f"To go on past it, repeat the command with {setting} added. "
             "If the next step fails too, look for broken weights, or start again with a lower optim.lr."
         )
 

@@ -4,7 +4,7 @@ import dataclasses
 from contextlib import suppress
 from pathlib import Path
 
-from shardwise.api.inputs import changes, has_moved
+from shardwise.api.inputs import changes
 from shardwise.config.naming import namesakes
 from shardwise.config.sweep import Sweep, Trial
 from shardwise.errors import UserError
@@ -26,11 +26,11 @@ def find_sweep(spec: Sweep) -> Sweep:
 def _is_moved_sweep(folder: Path, trial: Trial) -> bool:
     """As for the name, the same keys must vary, and their values do not matter."""
     for name, entry in read_index(folder).trials.items():
-        if (run := RunFolder(folder / name)).exists():
-            varied = tuple(f"{key}." for key in entry.overrides)
+        run, varied = RunFolder(folder / name), tuple(f"{key}." for key in entry.overrides)
+        with suppress(UserError):  # any whole trial can tell
             fixed = {key for key in changes(run, trial.config) if not f"{key}.".startswith(varied)}
             fixed -= {"optim.lr"} if "method" in entry.overrides else set()  # its default follows the method
-            return entry.overrides.keys() == trial.overrides.keys() and has_moved(run) and not fixed
+            return entry.overrides.keys() == trial.overrides.keys() and bool(run.earlier_places()) and not fixed
     return False
 
 

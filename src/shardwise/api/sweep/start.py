@@ -52,7 +52,8 @@ def sweep(spec: Sweep, *, submit: bool = False, dry_run: bool = False, fresh: bo
         raise UserError(f"{len(in_queue)} trials of {spec.dir} are still with SLURM. Run `shardwise stop` on it first.")
     planner = TrialPlanner(dry_run, fresh, not fresh and any(map(_is_of_first_release, earlier)))
     entries, prepared = _prepare(spec, planner, in_queue, submit, dry_run, fresh)
-    runs = [run for run in prepared if not run.finished]
+    moved_from = next(filter(None, map(RunFolder.earlier_places, earlier)), [])
+    runs = [dataclasses.replace(run, moved_from=run.moved_from or moved_from) for run in prepared if not run.finished]
     arrays = _accepted(_arrays(runs), entries, dry_run) if submit else []
     runs = [run for run in runs if not entries[run.folder.path.name].skipped]
     _announce(spec, entries, len(runs), len(in_queue & entries.keys()))

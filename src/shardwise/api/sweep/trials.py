@@ -20,7 +20,10 @@ from shardwise.plan.layout import Layout
 from shardwise.plan.resolve import Resolved, resolve
 from shardwise.plan.shape import model_shape
 from shardwise.plan.target import with_target
+from shardwise.rundir.checkpoints import saved_step
 from shardwise.rundir.folder import RunFolder
+from shardwise.rundir.identity import skipped_steps
+from shardwise.rundir.state import RunState
 
 log = logging.getLogger(__name__)
 
@@ -49,11 +52,13 @@ class TrialPlanner:
         except UserError as error:
             raise ImpossibleError(str(error)) from None
         asked = asked.model_copy(update={"model": config.model})
+        steps = Steps(len(inputs.data.tokens.train), config.train).total
+        if config.run.skip_steps:
+            asked = _skipping_what_it_can(asked, begun, steps)
         if key not in self._first or folder.path.exists() or config.run.skip_steps:
             run = prepare_run(asked, fresh=self._fresh, dry_run=self._dry_run, inputs=inputs)
             self._first.setdefault(key, run)
             return run
-        steps = Steps(len(inputs.data.tokens.train), config.train).total
         return dataclasses.replace(
             self._first[key], asked=asked, resolved=resolved, total_steps=steps, finished=False, preview=None
         )
@@ -70,6 +75,17 @@ class TrialPlanner:
         return asked.model_copy(update=own), dataclasses.replace(
             resolved, config=resolved.config.model_copy(update=own)
         )
+
+
+def _skipping_what_it_can(config: Config, begun: RunState | None, total_steps: int) -> Config:
+    """One list serves all trials, of which some are past a step or never reach it."""
+    folder = RunFolder.of(config)
+    done = saved_step(folder.checkpoints) if begun else 0
+    steps = [step for step in skipped_steps(begun or RunState(), config, done) if step <= total_steps]
+    for step in sorted({*(config.run.skip_steps or ())} - {*steps}):
+        why = "has no such step" if step > total_steps else "has made that update"
+        log.warning("%s does not skip step %d: it %s.", folder.path.name, step, why)
+    return config.replace({"run.skip_steps": steps})
 
 
 def _on_fewest_devices(config: Config, data: PreparedData) -> tuple[Config, Resolved]:
