@@ -136,10 +136,11 @@ def weighted(*weights):
     return {"messages": chat("a", [{"type": "text", "text": "b", "weight": weight} for weight in weights])}
 
 
-def test_parts_of_different_weights_are_trained_only_on_request(bench):
-    assert "differ in weight" in bench.refusal(jsonl(weighted(0, 1)))
+@pytest.mark.parametrize("bad", [0, -1])
+def test_parts_of_different_weights_are_trained_only_on_request(bench, bad):
+    assert "differ in weight" in bench.refusal(jsonl(weighted(bad, 1)))
     assert not bench.advised
-    assert trained(bench.prepare(jsonl(weighted(0, 1)), "data.message_weights=ignore")) == [["bb" + END]]
+    assert trained(bench.prepare(jsonl(weighted(bad, 1)), "data.message_weights=ignore")) == [["bb" + END]]
 
 
 @pytest.mark.parametrize(

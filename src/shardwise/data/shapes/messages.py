@@ -92,6 +92,9 @@ class Conversation:
             self.unread.setdefault(len(self.messages) - 1, []).extend(unread)
 
     def _weight(self, role: str, own: dict[str, Any], of_parts: list[dict[str, Any]]) -> int | None:
+        numbers = [as_value(keys[key]) for keys in of_parts for key in _WEIGHT_KEYS if key in keys.keys() - self.aside]
+        if role == "assistant" and len({number > 0 for number in numbers if isinstance(number, float)}) > 1:
+            raise _mixed_weights()  # first, since no test of the weights would leave this reply to train on
         weight, *parts = (
             read_weight({key: value for key, value in keys.items() if key not in self.aside})
             for keys in (own, *of_parts)
