@@ -45,6 +45,7 @@ def corrected(first, second=None):
         ("judge_score", "9", "2.5"),
         ("rank", 1, 2),
         ("quality", "high", "low"),
+        ("grade", 9, 2),
         ("status", "ok", "timeout"),
         ("source", "chosen", "rejected"),
         ("code_runs", True, False),
@@ -96,6 +97,12 @@ def test_a_column_that_marks_replies_is_refused_with_a_setting_that_keeps_the_go
 def test_marks_are_found_in_every_shape(bench, content, settings, labels):
     bench.refusal(content, *settings, name="data.jsonl" if content.startswith("{") else "data.csv")
     assert [trained(prepared) for prepared in bench.advised] == [labels]
+
+
+def test_letter_grades_are_refused_until_the_good_one_is_named(bench):
+    graded = marked({"grade": "A"}, {"grade": "F"})
+    assert "could mark a reply as bad" in bench.refusal(graded)
+    assert trained(bench.prepare(graded, "data.columns.label=grade=A")) == GOOD
 
 
 def test_ready_tokens_can_be_marked(bench):

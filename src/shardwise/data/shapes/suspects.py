@@ -35,8 +35,8 @@ _MEANINGS: dict[Meaning, re.Pattern[str]] = {
         r"success\w* solved resolved chosen preferred liked? upvote\w* thumbs? positive keep include\w* kto "
         r"train\w* learn"
     ),
-    "score": _any_word(r"scores? ratings? rewards? stars quality verdict judge?ment advantage accuracy weights?"),
-    "label": _any_word(r"labels? feedback votes? grade preference outcome judge review"),
+    "score": _any_word(r"scores? ratings? rewards? stars quality grade verdict judge?ment advantage accuracy weights?"),
+    "label": _any_word(r"labels? feedback votes? preference outcome judge review"),
 }
 # As in max_stars_repo_path and skip_prompt_formatting, whose other words mean something else.
 _UNRELATED = _any_word("repo formatting used_in grade_level")
