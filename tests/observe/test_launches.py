@@ -12,10 +12,11 @@ import pytest
 
 from shardwise.api.chat import Chat
 from shardwise.rundir.folder import RunFolder
-from shardwise.rundir.metrics import eval_lines, read_metrics, step_lines
+from shardwise.rundir.metrics import read_metrics, step_lines
 from shardwise.rundir.profile import read_profiles
 from tests.observe.runs import ANSWERS, FAULTS
 from tests.processes import SHARDWISE, shardwise, started, wait_until
+from tests.runs.project import eval_lines
 
 pytestmark = pytest.mark.slow
 

@@ -75,6 +75,10 @@ def steps_of(run):
     return step_lines(read_metrics(run / "metrics.jsonl"))
 
 
+def eval_lines(lines):
+    return [line for line in lines if "eval_loss" in line]
+
+
 def last_step(run):
     return max((line["step"] for line in read_metrics(run / "metrics.jsonl", recent=True)), default=0)
 

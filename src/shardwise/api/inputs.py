@@ -9,7 +9,7 @@ from shardwise.config import Config
 from shardwise.config.naming import namesakes
 from shardwise.data.prepare import prepare, source_files, sources_fingerprint
 from shardwise.data.prepared import PreparedData, recorded_data
-from shardwise.data.sources.locate import locate_on_disk, requests
+from shardwise.data.sources.locate import files_on_disk, requests
 from shardwise.errors import UserError
 from shardwise.hub import COMMIT
 from shardwise.rundir.folder import RunFolder
@@ -58,7 +58,7 @@ def input_paths(config: Config) -> list[Path]:
 def data_files(config: Config) -> list[Path]:
     """None where a source cannot be located: a run that has begun does without, and any other is refused."""
     with suppress(UserError):
-        return [file for each in requests(config.data) if not each.on_hub for file in locate_on_disk(each).files]
+        return files_on_disk(config.data)
     return []
 
 

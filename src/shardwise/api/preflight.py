@@ -9,7 +9,7 @@ from pathlib import Path
 from shardwise.config import Config
 from shardwise.engines.zero.nvme import check_nvme
 from shardwise.errors import UserError
-from shardwise.files import format_bytes
+from shardwise.files import drafts_of, format_bytes
 from shardwise.plan import machine
 from shardwise.plan.layout import Layout
 from shardwise.plan.shape import ATTENTION_PROJECTIONS, ModelShape
@@ -37,8 +37,8 @@ def check_disk(config: Config, shape: ModelShape, folder: RunFolder, total_steps
     if not os.access(existing, os.W_OK):
         raise UserError(f"run.dir={folder.path} cannot be written: no permission in {existing}. Choose another folder.")
     one, free = Layout(config, shape).checkpoint_bytes, shutil.disk_usage(existing).free
-    left_by_a_kill = [*folder.checkpoints.glob(".partial-*/*"), *folder.path.glob(".model.partial*/*")]
-    free += sum(file.stat().st_size for file in left_by_a_kill)
+    left_by_a_kill = [*folder.checkpoints.glob(".partial-*"), *drafts_of(folder.model)]
+    free += sum(file.stat().st_size for draft in left_by_a_kill for file in draft.glob("*"))
     checkpoints = list_checkpoints(folder.checkpoints)
     kept, keep = len(checkpoints), config.checkpoint.keep
     least = one if kept >= keep else one + one // 3

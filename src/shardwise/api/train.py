@@ -97,8 +97,8 @@ def _launch(run: PreparedRun, lock: RunLock, progress: Progress | None) -> None:
             job.close()
     _relay(job, progress)
     settle(run, job, lock, interrupted=len(signals) > 1)
-    if signals and (state := folder.state()).state != "finished":
-        raise Interrupted(f"Stopped, with step {state.step} saved. The same command continues the run.", signals[0])
+    if signals and folder.state().state != "finished":
+        raise Interrupted(folder.outcome(), signals[0])
 
 
 def start(run: PreparedRun, lock: RunLock, env: dict[str, str] | None = None) -> LocalJob:

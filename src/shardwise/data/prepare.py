@@ -20,7 +20,7 @@ from shardwise.data.model_files import read_template
 from shardwise.data.prepared import PreparedData, is_whole, seal
 from shardwise.data.shapes.convert import check_columns
 from shardwise.data.sources import hub_sets
-from shardwise.data.sources.locate import Located, locate_on_disk, requests
+from shardwise.data.sources.locate import Located, files_on_disk, locate_on_disk, requests
 from shardwise.data.summary import Summary
 from shardwise.errors import UserError
 from shardwise.files import publish
@@ -77,11 +77,8 @@ def source_bytes(config: Config) -> int:
 
 def source_files(config: Config) -> list[Path]:
     """The user's files that the tokens are made from: the data on disk, the tokenizer and the template."""
-    on_disk = [
-        file for request in requests(config.data) if not request.on_hub for file in locate_on_disk(request).files
-    ]
     template = [Path(config.model.chat_template)] if config.model.chat_template else []
-    return [*on_disk, *_model_files(hub.tokenizer_folder(config.model)), *template]
+    return [*files_on_disk(config.data), *_model_files(hub.tokenizer_folder(config.model)), *template]
 
 
 def sources_fingerprint(config: Config) -> str:

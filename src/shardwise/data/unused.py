@@ -1,21 +1,15 @@
 """A setting that had no effect on any row is a mistake, which only the whole data can show."""
 
 from shardwise.config.schema.data import Data
-from shardwise.data.shapes.screening import ignored_names
+from shardwise.data.shapes.screening import chat_settings, ignored_names
 from shardwise.data.shapes.verdicts import read_tests
 
 
 def unused_setting(data: Data, used: set[tuple[str, str]]) -> str | None:
     """`used` is that of the rows' `Findings`."""
     columns = data.columns
-    if ("conversation", "") not in used:
-        for key, is_set in (
-            ("system", data.system),
-            ("columns.system", columns.system),
-            ("train_on", data.train_on == "last_reply"),
-        ):
-            if is_set:
-                return f"data.{key} applies to conversations, and the data has only raw text or ready tokens. Unset it."
+    if ("conversation", "") not in used and (keys := chat_settings(data)):
+        return f"data.{keys[0]} applies to conversations, and the data has only raw text or ready tokens. Unset it."
     named = {
         **{
             key: [part.strip() for part in (getattr(columns, key) or "").split(",")]

@@ -73,10 +73,6 @@ def step_lines(lines: Sequence[Line]) -> list[Line]:
     return [line for line in lines if "loss" in line]
 
 
-def eval_lines(lines: Sequence[Line]) -> list[Line]:
-    return [line for line in lines if "eval_loss" in line]
-
-
 def seconds_left(steps: Sequence[Line], total_steps: int) -> float | None:
     if not (seconds := [line["seconds"] for line in steps[-50:] if line.get("seconds") is not None]):
         return None

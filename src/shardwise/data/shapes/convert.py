@@ -11,7 +11,7 @@ from shardwise.data.shapes.cells import Cells
 from shardwise.data.shapes.detect import RAW_TEXT, Shape, detect
 from shardwise.data.shapes.messages import Conversation, is_message, read_weight
 from shardwise.data.shapes.parts import read_parts
-from shardwise.data.shapes.screening import Findings, ignored_names, is_good_row, mask_bad_replies
+from shardwise.data.shapes.screening import Findings, chat_settings, ignored_names, is_good_row, mask_bad_replies
 from shardwise.data.shapes.tokens import TOKEN_COLUMNS, read_tokens
 from shardwise.data.shapes.tools import are_listed, read_tools
 from shardwise.data.shapes.values import as_structure, as_text, as_yes_or_no, by_name, holds_text, plain
@@ -60,7 +60,7 @@ def convert(written: dict[str, Any], data: Data, vocabulary: int, found: Finding
     else:
         contents = _ready_tokens(row, data, vocabulary)
     if not isinstance(contents[0], Conversation):
-        _note_chat_settings(shape.name, data, found.notes)
+        found.notes.update(f"data.{key} has no effect on {shape.name}." for key in chat_settings(data))
     weights = {key: row.take(key) for key in names.ROW_WEIGHT if key in row.fields}
     for name, value in row.fields.items():
         is_lost = name not in row.read and holds_text(value) and not names.IDENTIFIER.fullmatch(name)
@@ -91,11 +91,6 @@ def _instances(written: dict[str, Any], data: Data) -> list[dict[str, Any]]:
     ):
         return [shared | instance for instance in instances]
     return []
-
-
-def _note_chat_settings(shape: str, data: Data, notes: set[str]) -> None:
-    settings = {"system": data.system, "columns.system": data.columns.system, "train_on": data.train_on == "last_reply"}
-    notes.update(f"data.{key} has no effect on {shape}." for key, is_set in settings.items() if is_set)
 
 
 def _ready_tokens(row: Cells, data: Data, vocabulary: int) -> list[TokenSequence]:

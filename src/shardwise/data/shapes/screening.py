@@ -33,6 +33,12 @@ def ignored_names(setting: str | None) -> tuple[str, ...]:
     return tuple(as_path(name) for name in setting.split(",")) if setting else ()
 
 
+def chat_settings(data: Data) -> list[str]:
+    """The keys under `data` that are set, and that only a conversation heeds."""
+    settings = {"system": data.system, "columns.system": data.columns.system, "train_on": data.train_on == "last_reply"}
+    return [key for key, is_set in settings.items() if is_set]
+
+
 def is_good_row(row: Cells, set_aside: dict[str, Any], is_raw_text: bool, data: Data, found: Findings) -> bool:
     if (beside := _unexplained([row.unread() | set_aside], data, found)) is None:
         return False

@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 
-from shardwise.config.schema.data import Columns
+from shardwise.config.schema.data import Columns, Data
 from shardwise.data.rows import Notes, Row
 from shardwise.data.sources import splits
 from shardwise.data.sources.decoding import is_other_unicode
@@ -19,7 +19,7 @@ from shardwise.data.sources.read import format_by_name, is_arrow, read_rows
 from shardwise.data.sources.request import Request, requests
 from shardwise.errors import UserError, suggest
 
-__all__ = ["Located", "Request", "locate_on_disk", "requests"]
+__all__ = ["Located", "Request", "files_on_disk", "locate_on_disk", "requests"]
 
 _NOT_DATA = re.compile(r"(readme|licen[sc]e|dataset_infos?|dataset_dict|state)(\.\w+)?", re.IGNORECASE)
 
@@ -129,6 +129,10 @@ def locate_on_disk(request: Request) -> Located:
         listed = json.dumps([part.strip() for part in str(path).split(",")], ensure_ascii=False)
         nearest = f" For several files write a list: {shlex.quote(f'data.{request.key}={listed}')}"
     raise UserError(f"{request}: no such file or folder.{nearest}")
+
+
+def files_on_disk(data: Data) -> list[Path]:
+    return [file for request in requests(data) if not request.on_hub for file in locate_on_disk(request).files]
 
 
 def _glob(request: Request, pattern: Path) -> Located:
