@@ -6,7 +6,7 @@ TRANSFORMERS_4 := transformers==4.57.6 tokenizers==0.22.2 huggingface-hub==0.36.
 # The least torch that pyproject.toml allows.
 OLDEST_TORCH := $(shell sed -n 's/.*"torch>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 OLDEST := .venv-oldest
-PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
+PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadgroup --no-loadscope-reorder
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: install demo test test-rest test-all oldest-torch test-oldest test-gpu benchmark-gpu lint
@@ -43,10 +43,10 @@ $(OLDEST)/torch-$(OLDEST_TORCH): constraints.txt tests/oldest/install.sh
 # First QLoRA, plain and compiled, with no DeepSpeed. Then one model, whose cases cover each engine and axis.
 test-oldest: $(INSTALLED) oldest-torch
 	tests/oldest/install.sh link $(OLDEST) .venv
-	PARITY_ONLY=qlora $(OLDEST)/bin/pytest --numprocesses=2 --dist=loadfile -m 'not gpu' \
+	PARITY_ONLY=qlora $(OLDEST)/bin/pytest --numprocesses=2 --dist=loadgroup -m 'not gpu' \
 		-k '(not test_parity or (2-ranks and qlora)) and not deepspeed_still' \
 		tests/oldest/test_oldest.py tests/parity/test_parity.py tests/test_compat.py tests/engines/test_upstream.py \
-		tests/runs/test_allocator.py
+		tests/worker/test_allocator.py
 	PARITY_ONLY=mistral PYTHONPATH=$(abspath $(OLDEST))/deepspeed $(OLDEST)/bin/pytest -m 'not gpu' \
 		-k 'mistral and 2-ranks and not compiled' tests/parity/test_parity.py
 

@@ -20,9 +20,9 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.common import AS_TRL, describe_machine, loss_gap, summary, train, trl_command, trl_job, trl_result
-from shardwise import hub
 from shardwise.config import compose
 from shardwise.data.prepare import prepare
+from shardwise.stored import hub
 
 BATCH, LR, PROMPT_TOKENS, UNTIMED = 8, 2e-5, 450, 2
 TRL_BEST = {"micro_batch": 1, "checkpointing": False}

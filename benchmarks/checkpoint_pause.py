@@ -9,27 +9,27 @@ import sys
 import tempfile
 import time
 
-from shardwise.api.prepare import prepare_run, written
+from shardwise.checkpoint.writer import CheckpointWriter
+from shardwise.commands.pipeline import Pipeline
+from shardwise.commands.write import write_run
 from shardwise.config import compose
 from shardwise.engines.ranks import Ranks
-from shardwise.rundir.folder import RunFolder
-from shardwise.rundir.lock import RunLock
-from shardwise.worker.checkpoint.writer import CheckpointWriter
-from shardwise.worker.job import Job
-from shardwise.worker.session import load_trainer
+from shardwise.run.folder import RunFolder
+from shardwise.run.lock import RunLock
+from shardwise.worker.loading import load_trainer
 
 SAVES = 3
 
 
-def measure(job, run):
-    trainer = load_trainer(job, run.weights, run.data.tokens, None)
+def measure(run, ranks, folder, lock):
+    trainer = load_trainer(run.config, ranks, folder, run.inputs.weights, run.inputs.tokens, None)
     trainer.step(1)
-    writer, pauses = CheckpointWriter(job, trainer.engine), {False: [], True: []}
+    writer, pauses = CheckpointWriter(trainer.engine, folder, lock), {False: [], True: []}
     for number, background in enumerate([True] + [False, True] * SAVES, 1):
-        job.ranks.maximum(0)
+        ranks.maximum(0)
         started = time.perf_counter()
         writer.save(number, background)
-        pauses[background] += job.ranks.maximum(time.perf_counter() - started)
+        pauses[background] += ranks.maximum(time.perf_counter() - started)
         writer.wait()
     first, *later = pauses[True]
     return statistics.median(pauses[False]), first, statistics.median(later)
@@ -38,11 +38,11 @@ def measure(job, run):
 def main():
     with tempfile.TemporaryDirectory(dir=".") as scratch:
         settings = [f"cluster.devices={os.environ['WORLD_SIZE']}", "checkpoint.keep=1", *sys.argv[1:]]
-        run = prepare_run(compose("demo", [*settings, f"run.dir={scratch}/run"]))
+        run = Pipeline().prepare(compose("demo", [*settings, f"run.dir={scratch}/run"]))
         ranks = Ranks.connect(run.config)
-        with written(run) as lock:  # every rank writes a folder, and all then use the first
-            path, token = ranks.gather((run.folder.path, lock.token))[0]
-            blocking, first, later = measure(Job(run.config, ranks, RunFolder(path), RunLock(path, token)), run)
+        with write_run(run) as program:  # every rank writes a folder, and all then use the first
+            path, token = ranks.gather((run.folder.path, program.record.lock.token))[0]
+            blocking, first, later = measure(run, ranks, RunFolder(path), RunLock(path, token))
     if ranks.is_main:
         print(f"Blocking {blocking:.2f} s. Background {later:.2f} s ({later / blocking:.0%}); the first {first:.2f} s.")
 

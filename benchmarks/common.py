@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from shardwise.rundir.metrics import read_metrics, step_lines
+from shardwise.run.metrics import read_metrics, step_lines
 
 SHARDWISE = [sys.executable, "-m", "shardwise"]
 AS_TRL = ["train.shuffle=false", "optim.schedule=constant", "optim.warmup_steps=0"]

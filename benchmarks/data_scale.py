@@ -137,7 +137,8 @@ def write_past_limits(folder):
 def read_in_this_process(path):
     from shardwise.config.schema.data import Data
     from shardwise.data.rows import Notes
-    from shardwise.data.sources.locate import locate_on_disk, requests
+    from shardwise.data.sources.locate import locate_on_disk
+    from shardwise.data.sources.request import requests
     from shardwise.errors import UserError
 
     data, cpu = Data(path=path), time.process_time()
@@ -176,8 +177,8 @@ def main():
         time_in_this_process(arguments.time[0], arguments.model, arguments.time[1])
         return
 
-    from shardwise import hub
     from shardwise.config import compose
+    from shardwise.stored import hub
 
     model = hub.tokenizer_folder(compose(None, [f"model.name={arguments.model}"]).model)
     print("| Tool | Rows | Wall s | CPU s | CPU µs a row | Peak GiB |\n|---|--:|--:|--:|--:|--:|", flush=True)

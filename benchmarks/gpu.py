@@ -28,8 +28,9 @@ from benchmarks.synthetic import preset_shape, random_model, random_rows
 from shardwise.assets import cache_folder
 from shardwise.config import compose
 from shardwise.errors import UserError
-from shardwise.plan import machine
-from shardwise.plan.resolve import rank
+from shardwise.hardware import machine
+from shardwise.planner.resolve import rank
+from shardwise.units import GIB
 from tests.tiny import save_rows
 
 PRESET, LENGTH, BATCH = "llama3_8b", 4096, 4
@@ -94,7 +95,7 @@ class Benchmark:
         """Halved until the offloaded state has room on this machine."""
         layers, room = self.shape["num_hidden_layers"], RAM_SHARE * machine.host_gib()
         while row.offload and layers > 1:
-            needed = rank(compose(None, self.settings(row, layers)), None).candidates[0].memory.host / machine.GIB
+            needed = rank(compose(None, self.settings(row, layers)), None).candidates[0].memory.host / GIB
             if needed <= room:
                 break
             say(f"{layers} layers would offload {needed:.0f} GiB, and {room:.0f} are safe. Taking {layers // 2}.")

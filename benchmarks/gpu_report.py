@@ -4,7 +4,7 @@ from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 
 from benchmarks.common import loss_gap
-from shardwise.rundir.state import installed_versions
+from shardwise.run.state import installed_versions
 
 LEAST_SPEED, LEAST_RATIO, MEMORY_ERROR = 12_500, 1.2, 0.1
 LOSS_SHARE = 0.05  # of how far the loss moves in the run; rounding grows with that, and so does a wrong update

@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 
 from benchmarks.common import summary, trl_command, trl_result
-from shardwise.plan.machine import cores
-from shardwise.rundir.metrics import read_metrics, step_lines
+from shardwise.hardware.machine import cores
+from shardwise.run.metrics import read_metrics, step_lines
 from tests.processes import REPOSITORY, kill_tree, started
 
 LEAST_SECONDS = 30  # no run gets through its steps in less

@@ -23,14 +23,16 @@ from shardwise.data.packing import micro_batch
 from shardwise.data.store import TokenSequence
 from shardwise.engines.mesh.engine import MeshEngine
 from shardwise.engines.ranks import Ranks
+from shardwise.hardware.target import with_target
+from shardwise.model.blueprint import Blueprint
 from shardwise.model.packed import ATTENTION
-from shardwise.plan.stages import Timetable
-from shardwise.plan.target import with_target
-from shardwise.worker.fast_paths import checked_kernels
+from shardwise.spec.timetable import Timetable
+from shardwise.worker.loading import with_checked_kernels
 
 SHAPE = {"vocab_size": 256, "hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 8}
 HEADS = {"num_attention_heads": 8, "num_key_value_heads": 4}
 SETTINGS = "hardware=cpu strategy=fsdp_full_shard compute.precision=fp32 compute.gradient_checkpointing=none"
+SETTINGS += " compute.micro_tokens=512"
 
 
 class ConstantWeights:
@@ -45,8 +47,8 @@ def configure(settings):
 def warm_engine(ranks, settings, shape=SHAPE):
     """After one small step, so that it has Adam's state."""
     architecture = AutoConfig.for_model("llama", **shape, **HEADS, attn_implementation=ATTENTION)
-    config = configure(settings)
-    engine = MeshEngine(config, ranks, architecture, ConstantWeights(), checked_kernels(architecture, config, ranks))
+    blueprint = with_checked_kernels(Blueprint.of(configure(settings), architecture), ranks)
+    engine = MeshEngine(blueprint, ranks, ConstantWeights())
     engine.train_step(micro_batches(1, 8), 8, 0.0)
     return engine
 

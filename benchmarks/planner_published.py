@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
 
-from shardwise.api.plan import plan
-from shardwise.plan.layout import Layout
+from shardwise.commands.plan import plan
+from shardwise.planner.placement import Placement
 
 UNITS = {"allocated_gib": "peak allocated GiB", "tokens_per_s_per_device": "tokens/s a device"}
 
@@ -35,7 +35,7 @@ def predicted_runs():
     """Each run that Shardwise's settings can express, with its prediction."""
     with Path(__file__).with_suffix(".csv").open() as file:
         runs = [run for run in csv.DictReader(file) if not run["cannot_express"]]
-    with patch.object(Layout, "has_fused_kernels", False):  # these programs have the stock norms and adapters
+    with patch.object(Placement, "has_fused_kernels", False):  # these programs have the stock norms and adapters
         plans = [plan(None, ["compute.compile=false", *run["settings"].split()]) for run in runs]
         return [(run, each.candidates[0].prediction) for run, each in zip(runs, plans, strict=True)]
 

@@ -16,7 +16,6 @@ import sys
 import tempfile
 import weakref
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from unittest.mock import patch
@@ -34,29 +33,33 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig
 
+from benchmarks.synthetic import preset_shape
 from benchmarks.traffic import FUSED, as_on_cuda, give_fake_memory
 from shardwise.config import compose
 from shardwise.data.packing import micro_batch, pack
 from shardwise.data.store import NO_LABEL, TokenData, TokenSequence, write_store
-from shardwise.engines.create import create_engine
+from shardwise.engines.base import create_engine
 from shardwise.engines.ranks import Ranks
-from shardwise.files import format_bytes
+from shardwise.engines.zero.settings import deepspeed_settings
+from shardwise.hardware.target import with_target
+from shardwise.model.blueprint import Blueprint
 from shardwise.model.compiled import Compiler
 from shardwise.model.packed import ATTENTION, PackedModel
-from shardwise.plan.search import search
-from shardwise.plan.shape import ModelShape, model_shape
-from shardwise.plan.target import with_target
-from shardwise.plan.workload import Workload
+from shardwise.planner.search import search
+from shardwise.planner.workload import Workload
+from shardwise.spec.families import architecture_from
+from shardwise.units import format_bytes
 
 TOLERANCE = 0.05
 
-SMALL = ModelShape("llama", vocab=2000, hidden=128, intermediate=448, layers=4, heads=8, kv_heads=2, head_dim=16)
+SMALL = {"model_type": "llama", "vocab_size": 2000, "hidden_size": 128, "intermediate_size": 448, "head_dim": 16}
+SMALL |= {"num_hidden_layers": 4, "num_attention_heads": 8, "num_key_value_heads": 2}
 SHAPES = {
     "small": SMALL,
-    "tied": replace(SMALL, tied=True),
-    "few words": replace(SMALL, vocab=200),
-    "qwen3": replace(SMALL, model_type="qwen3"),
-    "mixtral": replace(SMALL, model_type="mixtral", experts=4, active_experts=2),
+    "tied": SMALL | {"tie_word_embeddings": True},
+    "few words": SMALL | {"vocab_size": 200},
+    "qwen3": SMALL | {"model_type": "qwen3"},
+    "mixtral": SMALL | {"model_type": "mixtral", "num_local_experts": 4},
     "shared prompt": SMALL,
 }
 
@@ -179,23 +182,21 @@ def configure(settings):
 
 
 def predict(config, shape, tokens=None):
-    (candidate,) = search(config, Workload.of(config, shape, tokens))
+    (candidate,) = search(config, Workload.of(config, architecture_from(shape, ""), tokens))
     return candidate
 
 
 def trace(config, shape, fake=False, rank=0, tokens=None):
     """The peak of each part of a second step: each micro-batch's forward pass and layers backward, then the update."""
-    batches = _batches(config, shape, tokens)
+    batches, blueprint = _batches(config, shape, tokens), _blueprint(config, shape)
     with (
         _one_rank_of(config, rank) as (ranks, deepspeed_json),
         LiveBytes(not fake) as live,
         _fake_tensors() if fake else nullcontext(),
     ):
-        if config.strategy.engine == "deepspeed":
-            from shardwise.engines.zero.settings import deepspeed_settings
-
-            deepspeed_json.write_text(json.dumps(deepspeed_settings(config, shape)))
-        engine = create_engine(config, ranks, _architecture(shape), NoWeights(), _fast_paths(config), deepspeed_json)
+        if blueprint.layout.strategy.is_deepspeed:
+            deepspeed_json.write_text(json.dumps(deepspeed_settings(config, blueprint.layout, blueprint.architecture)))
+        engine = create_engine(blueprint, ranks, NoWeights(), deepspeed_json)
         if config.strategy.name == "ddp" and engine.wrapper:
             engine.wrapper.register_comm_hook(None, noop_hook)  # DDP wants a result, and this group gives none
         engine.accumulate(batches[:1], 1.0)
@@ -218,8 +219,8 @@ def compiled_peak(config, shape):
     """Compiled code bypasses the dispatcher, so the profiler lists the allocations of a second step."""
     batches = _batches(config, shape)
     with _one_rank_of(config, 0) as (ranks, _):
-        engine = create_engine(config, ranks, _architecture(shape), NoWeights(), _fast_paths(config), None)
-        Compiler(engine.model, config).start()
+        engine = create_engine(_blueprint(config, shape), ranks, NoWeights(), None)
+        Compiler(engine.model, engine.layout).start()
         engine.train_step(batches, 1, 0.0)
         with profile(profile_memory=True) as profiler:
             engine.train_step(batches, 1, 0.0)
@@ -229,7 +230,7 @@ def compiled_peak(config, shape):
 
 
 def _batches(config, shape, tokens=None):
-    full = np.arange(config.data.max_length, dtype=np.int32) % shape.vocab
+    full = np.arange(config.data.max_length, dtype=np.int32) % shape["vocab_size"]
     examples = range(config.train.batch_size)
     sequences = tokens.train.sequences(examples) if tokens else [TokenSequence(full, full) for _ in examples]
     groups = pack(sequences, config.replicas, config.compute.micro_tokens, share=bool(tokens))[0]
@@ -243,16 +244,16 @@ def _fast_paths(config):
 
 
 def traced_peak(config, shape, tokens):
-    stages = config.parallel.pipeline
+    stages = config.parallel.degrees["pipeline"]
     first_ranks = range(0, config.parallel.devices_per_replica, config.parallel.devices_per_replica // stages)
     return max(max(trace(config, shape, rank=rank, tokens=tokens)) for rank in first_ranks)
 
 
 def extended_peak(config, shape):
-    three, four = (trace(config, replace(shape, layers=layers), fake=True) for layers in (3, 4))
+    three, four = (trace(config, shape | {"num_hidden_layers": layers}, fake=True) for layers in (3, 4))
     # The parts at either end of the last micro-batch are the same parts at any depth.
     ends = [*zip(three[-5:-2], four[-6:-3], strict=True), *zip(three[-3:], four[-3:], strict=True)]
-    return max(high + (high - low) * (shape.layers - 4) for low, high in ends)
+    return max(high + (high - low) * (shape["num_hidden_layers"] - 4) for low, high in ends)
 
 
 @contextmanager
@@ -290,21 +291,8 @@ def _fake_tensors():
         yield
 
 
-def _architecture(shape):
-    experts = {"num_local_experts": shape.experts, "num_experts_per_tok": shape.active_experts} if shape.experts else {}
-    return AutoConfig.for_model(
-        shape.model_type,
-        vocab_size=shape.vocab,
-        hidden_size=shape.hidden,
-        intermediate_size=shape.intermediate,
-        num_hidden_layers=shape.layers,
-        num_attention_heads=shape.heads,
-        num_key_value_heads=shape.kv_heads,
-        head_dim=shape.head_dim,
-        tie_word_embeddings=shape.tied,
-        attn_implementation=ATTENTION,
-        **experts,
-    )
+def _blueprint(config, shape):
+    return Blueprint.of(config, AutoConfig.for_model(**shape, attn_implementation=ATTENTION), _fast_paths(config))
 
 
 def _shared_prompt_data(folder):
@@ -316,7 +304,7 @@ def _shared_prompt_data(folder):
 
 def error_of(model, settings):
     config = configure(f"{DEFAULTS} {length(256)} {settings} {'' if model in SHAPES else 'hardware=h100_80gb'}")
-    shape = SHAPES.get(model) or model_shape(compose(None, [f"model={model}"]).model)
+    shape = SHAPES.get(model) or preset_shape(model)
     with tempfile.TemporaryDirectory() as folder:
         tokens = _shared_prompt_data(folder) if model == "shared prompt" else None
         if config.compute.compile:

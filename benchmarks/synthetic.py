@@ -14,8 +14,8 @@ from transformers import AutoConfig
 
 from shardwise.assets import asset_folder
 from shardwise.data.store import NO_LABEL
+from shardwise.hardware.machine import cores
 from shardwise.model.build import parameter_shapes
-from shardwise.plan.machine import cores
 from tests.tiny import SHAPE
 
 _TOKENS_IN_USE = 64  # so few that the loss falls within a few steps, and a wrong gradient shows in it

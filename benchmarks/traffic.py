@@ -13,18 +13,18 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-import yaml
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig
 
-from shardwise.assets import asset_folder
+from benchmarks.synthetic import preset_shape
 from shardwise.config import compose
 from shardwise.data.packing import micro_batch
 from shardwise.data.store import TokenSequence
 from shardwise.model.batch import Batch
+from shardwise.model.blueprint import Blueprint
 from shardwise.model.build import meta_model
 from shardwise.model.packed import ATTENTION
 
@@ -87,12 +87,10 @@ def _bytes(tensor):
 
 def count(method, fast_paths):
     """Forward and backward, with weights in bf16 as a sharded engine gathers them."""
-    shape = yaml.safe_load((asset_folder("conf") / "model" / "llama3_8b.yaml").read_text())["shape"]
-    shape = {key: value for key, value in shape.items() if key != "base_model"} | {"num_hidden_layers": 1}
-    config = compose(None, [f"method={method}", "compute.precision=pure_bf16"])
-    model = meta_model(
-        AutoConfig.for_model(**shape, attn_implementation=ATTENTION), config, {"flash_attention", *fast_paths}
-    )
+    settings = f"method={method} strategy=ddp cluster.devices=1 compute.precision=pure_bf16 compute.compile=false"
+    config = compose(None, [*settings.split(), "compute.micro_tokens=4096", "compute.gradient_checkpointing=none"])
+    stock = AutoConfig.for_model(**preset_shape("llama3_8b") | {"num_hidden_layers": 1}, attn_implementation=ATTENTION)
+    model = meta_model(Blueprint.of(config, stock, {"flash_attention", *fast_paths}))
     row, (layer,) = np.arange(TOKENS, dtype=np.int32), model.model.layers
     batch = Batch(micro_batch([TokenSequence(row, row)], share=False), torch.device("cpu"))
     with FakeTensorMode(allow_non_fake_inputs=True), as_on_cuda():

@@ -10,8 +10,8 @@ from shardwise.config import compose
 from shardwise.config.groups import GROUPS, default_settings
 from shardwise.config.rules import conflict
 from shardwise.config.schema import LEARNED_SECTIONS, schema_fields
-from shardwise.config.schema.compute import StrategyName
-from shardwise.plan.compiling import OBSTACLES
+from shardwise.planner.limits import COMPILE_OBSTACLES
+from shardwise.spec.tables import STRATEGIES
 
 CONFIG_INTRODUCTION = """\
 # Config reference
@@ -120,7 +120,7 @@ def config_page():
 
 
 def support_page():
-    base, strategies = compose(), [name for name in get_args(StrategyName) if name != "auto"]
+    base, strategies = compose(), list(STRATEGIES)
 
     def able(*features):
         changes = {key: value for feature in features for key, value in FEATURES[feature].items()}
@@ -141,7 +141,7 @@ def support_page():
                 under = ", ".join(f"`{name}`" for name in able(first, second)) or "none"
                 lines.append(row(f"`{first}`", f"`{second}`", under))
     lines += ["\n[Compiling](fast-paths.md#compiling) goes with all the rest, but is left off with:\n"]
-    lines += [f"- {obstacle}: {reason}." for obstacle, (_, reason) in OBSTACLES.items()]
+    lines += [f"- {obstacle}: {reason}." for obstacle, (_, reason) in COMPILE_OBSTACLES.items()]
     return "\n".join(lines) + "\n"
 
 

@@ -1,14 +1,24 @@
 import os
+import shutil
+from functools import partial
 
 import pytest
 
 from shardwise.engines.zero.nvme import missing_for_nvme
-from shardwise.plan.machine import gpus
+from shardwise.hardware.machine import gpus
+from tests import warm
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and spinning threads would starve each other
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of several hundred processes compiles the package again
 
+# The tiny projects and stand-ins that several packages' tests use.
+pytest_plugins = ["tests.runs.project", "tests.chat_project", "tests.launchers.project", "tests.hardware.computer"]
 collect_ignore = ["oldest"]  # `make test-oldest` names its file, in an environment of its own
+
+LONGEST_GROUPS = """
+    test_training_jobs 2-ranks-compiled test_scheduler test_doctor_training 2-ranks test_real_model test_trace
+    test_memory 4-ranks test_compiling 3-ranks 8-ranks
+""".split()  # noqa: SIM905
 
 
 def pytest_addoption(parser):
@@ -47,3 +57,18 @@ def _own_cache(tmp_path_factory):
 
 def _needs_nvme_ops(item):
     return "nvme" in item.name and item.get_closest_marker("system")
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput") and not gpus():  # CUDA does not survive a fork
+        config.add_cleanup(partial(shutil.rmtree, warm.reserve(), ignore_errors=True))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests share their fixtures, and so a worker, unless they name a group. The longest start first."""
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+    places = {name: place for place, name in enumerate(LONGEST_GROUPS)}
+    items.sort(key=lambda item: places.get(item.get_closest_marker("xdist_group").args[0], len(places)))

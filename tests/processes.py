@@ -9,7 +9,11 @@ from pathlib import Path
 
 import psutil
 
+from tests import warm
+
 REPOSITORY = Path(__file__).parents[1]
+_FAULTS_PATH = [str(REPOSITORY / "tests/faults"), *filter(None, [os.environ.get("PYTHONPATH")])]
+WITH_FAULTS = f"cluster.env.PYTHONPATH={os.pathsep.join(_FAULTS_PATH)}"
 SHARDWISE = str(Path(sys.executable).with_name("shardwise"))
 
 
@@ -39,8 +43,14 @@ def run(command, timeout=300, **options):
     return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
 
-def shardwise(*arguments, expect=0, **options):
-    result = run([SHARDWISE, *arguments], **options)
+def command_line(*arguments, cold=False, env=None):
+    """Of `shardwise`. A `cold` one is the installed command, and imports everything as a user's does."""
+    python = sys.executable if cold else warm.python(env)
+    return [SHARDWISE, *arguments] if python == sys.executable else [python, "-P", "-m", "shardwise", *arguments]
+
+
+def shardwise(*arguments, expect=0, cold=False, **options):
+    result = run(command_line(*arguments, cold=cold, env=options.get("env")), **options)
     assert result.returncode == expect, result.stdout
     assert expect != 2 or "Traceback" not in result.stdout, result.stdout
     return result.stdout
@@ -48,7 +58,7 @@ def shardwise(*arguments, expect=0, **options):
 
 def run_module(module, *arguments, timeout=300, env=None):
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"} | (env or {})
-    return run([sys.executable, "-m", module, *arguments], timeout, env=env, cwd=REPOSITORY)
+    return run([warm.python(env), "-m", module, *arguments], timeout, env=env, cwd=REPOSITORY)
 
 
 def run_ranks(ranks, module_and_arguments, on_gpu=False, timeout=800):
@@ -57,7 +67,7 @@ def run_ranks(ranks, module_and_arguments, on_gpu=False, timeout=800):
     return run_module("torch.distributed.run", *options, "-m", *module_and_arguments, timeout=timeout, env=env)
 
 
-def wait_until(condition, timeout=240, pause=0.01):
+def wait_until(condition, timeout=400, pause=0.02):
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, "timed out"

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.nn.attention.varlen import varlen_attn
 
-from shardwise.api.doctor import software
 from shardwise.compat import VARLEN_GQA
 from shardwise.config import compose
+from shardwise.doctor import software
 from tests.processes import REPOSITORY
 
 

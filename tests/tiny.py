@@ -1,6 +1,7 @@
 """Tiny random models and token data, made on the spot."""
 
 import json
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -50,3 +51,31 @@ def token_rows(count, seed=0):
 def save_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def blueprint_of(folder, *settings, fast_paths=()):
+    """For one process, in fp32 unless the settings say otherwise."""
+    from shardwise.config import compose
+    from shardwise.model.blueprint import Blueprint
+    from shardwise.model.build import read_stock_config
+
+    plain = "strategy=ddp cluster.devices=1 compute.precision=fp32 compute.micro_tokens=64"
+    config = compose(None, [*plain.split(), "compute.gradient_checkpointing=none", *settings])
+    return Blueprint.of(config, read_stock_config(folder), fast_paths)
+
+
+def architecture_of(model_type="llama", **changes):
+    from shardwise.spec.families import architecture_from
+
+    return architecture_from(SHAPE | {"model_type": model_type} | changes, "tiny")
+
+
+def write_state(folder, state):
+    (folder.path / "run.json").write_text(state.model_dump_json())
+
+
+@contextmanager
+def editing_state(folder):
+    """Forges what a launch would have left in run.json."""
+    yield (state := folder.state())
+    write_state(folder, state)

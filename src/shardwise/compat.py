@@ -26,8 +26,8 @@ def is_compiling() -> bool:
 def try_allocator_settings(settings: str) -> bool:
     """False if this torch does not know one of the keys.
 
-    The name is private, and tests/runs/test_allocator.py watches it. The public way is a variable, in which an unknown
-    key ends the process.
+    The name is private, and tests/worker/test_allocator.py watches it. The public way is a variable, in which an
+    unknown key ends the process.
     """
     try:
         torch._C._accelerator_setAllocatorSettings(settings)

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable
 
 PEER_DIED_EXIT_CODE = 70  # of a rank that ends only because another did
-RAN_OUT_OF_MEMORY = "ran out of memory."
 
 # Only torch's caching allocator has a class for it. Each phrase names its library, so that a user's text cannot match.
 _OUT_OF_MEMORY = re.compile(
@@ -30,6 +29,10 @@ _ON_THE_HOST = re.compile(r"oom.kill|DefaultCPUAllocator|bad_alloc|\bMemoryError
 
 class UserError(Exception):
     """A mistake in the user's input. The message names the cause and the fix; the command exits 2."""
+
+
+class UnrunnableError(UserError):
+    """Settings that are each valid, but cannot run together or here. A sweep skips such a trial."""
 
 
 class RunError(Exception):
@@ -84,7 +87,11 @@ def out_of_memory_message(who: str, cause: str) -> str:
     if is_host_memory(cause):
         fix = "It was the host's: give the run more RAM (cluster.memory_per_device_gib), offload less, or on CPUs "
         fix += "lower compute.micro_tokens"
-    return f"{who} {RAN_OUT_OF_MEMORY} {fix}; see `shardwise plan`. {cause}"
+    return f"{who} ran out of memory. {fix}; see `shardwise plan`. {cause}"
+
+
+def first_line(error: BaseException | str) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 def suggest(typed: str, known: Iterable[str]) -> str:

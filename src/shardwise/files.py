@@ -1,7 +1,8 @@
-"""Paths and sizes as people write them, and files that a reader never sees half written."""
+"""Paths as people write them, and files that a reader never sees half written."""
 
 import glob
 import itertools
+import json
 import logging
 import os
 import shutil
@@ -9,6 +10,9 @@ import uuid
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
+
+from shardwise.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -16,6 +20,10 @@ log = logging.getLogger(__name__)
 def typed_path(path: str | Path) -> Path:
     """Absolute, with links kept. `~name` stays as it is when there is no such user; pathlib would raise."""
     return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(folder for folder in (path, *path.parents) if os.path.exists(folder))  # noqa: PTH110 (never raises)
 
 
 @contextmanager
@@ -51,6 +59,28 @@ def remove_drafts(target: Path) -> None:
 def write_atomically(path: Path, text: str) -> None:
     with drafted(path) as draft:
         draft.write_text(text, encoding="utf-8")
+
+
+def new_lines(path: Path, position: int) -> Iterator[bytes]:
+    """The whole lines after `position`, of a file that another process is appending to."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(position)
+        yield from itertools.takewhile(lambda line: line.endswith(b"\n"), file)
+
+
+def read_versioned(path: Path, newest: int, what: str = "format") -> dict[str, Any]:
+    """A JSON object with a `format`. One that is damaged raises ValueError."""
+    try:
+        fields = json.loads(path.read_bytes())
+        is_newer = fields["format"] > newest
+    except (KeyError, TypeError) as error:
+        raise ValueError(error) from None
+    if is_newer:
+        raise UserError(
+            f"{path} has {what} {fields['format']}, from a newer Shardwise; this one reads up to {newest}. "
+            "Upgrade Shardwise."
+        )
+    return fields
 
 
 def unused_name(path: Path) -> Path:
@@ -95,11 +125,3 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def format_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:.1f} TiB"

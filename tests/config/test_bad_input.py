@@ -198,7 +198,7 @@ def test_an_error_of_the_file_system_names_the_file(exit_code, monkeypatch, caps
     def fail(*_):
         raise OSError(number, "It failed", "some/file")
 
-    monkeypatch.setattr("shardwise.api.report.report", fail)
+    monkeypatch.setattr("shardwise.commands.status.report_run", fail)
     assert exit_code("report", "run") == code
     assert "Cannot use some/file: It failed" in capsys.readouterr().err
 

@@ -8,10 +8,10 @@ from huggingface_hub import constants
 from huggingface_hub.utils import are_progress_bars_disabled
 from huggingface_hub.utils._http import default_client_factory
 
-from shardwise import hub
 from shardwise.config import compose
 from shardwise.config.schema.learning import Model
 from shardwise.errors import UserError
+from shardwise.stored import hub
 
 
 @pytest.mark.parametrize("is_cached", [False, True])

@@ -2,7 +2,7 @@
 
 import re
 
-from shardwise.data.shapes.names import ROLES
+from shardwise.data.formats.names import ROLES
 from shardwise.errors import UserError
 from tests.data.toys import BAD, trained
 

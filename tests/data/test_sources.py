@@ -15,7 +15,7 @@ from shardwise.config.schema.data import Columns
 from shardwise.config.validate import read_config
 from shardwise.data.prepare import check_sources
 from shardwise.data.rows import MAX_ROW_CHARACTERS, Notes
-from shardwise.data.sources import decoding, json_rows
+from shardwise.data.sources import json_rows, text_files
 from shardwise.data.sources.read import read_rows
 from shardwise.errors import UserError
 from tests.data.toys import chat, jsonl, suggested, texts, trained, warned
@@ -160,7 +160,7 @@ def test_a_parquet_row_over_the_limit_is_refused_by_its_footer(bench, monkeypatc
 
 
 def test_a_compressed_bomb_is_refused_before_its_first_row(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "ALWAYS_UNPACKED_BYTES", 1 << 20)
+    monkeypatch.setattr(text_files, "ALWAYS_UNPACKED_BYTES", 1 << 20)
     (path := tmp_path / "a.txt.gz").write_bytes(gzip.compress("é".encode() * (1 << 20), mtime=0))
     with pytest.raises(UserError, match="limit of 200 times its size"):
         next(read_rows(path, Columns(), Notes()))

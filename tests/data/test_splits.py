@@ -11,12 +11,14 @@ from shardwise.config import compose
 from shardwise.data.prepare import is_prepared, source_bytes
 from shardwise.data.rows import Notes
 from shardwise.data.sources import hub_sets
-from shardwise.data.sources.locate import locate_on_disk, requests
+from shardwise.data.sources.locate import locate_on_disk
+from shardwise.data.sources.request import requests
 from shardwise.errors import UserError
-from shardwise.rundir.folder import RunFolder
-from shardwise.rundir.state import RunState
-from shardwise.rundir.sweep import SweepIndex
+from shardwise.run.folder import RunFolder
+from shardwise.run.state import RunState
+from shardwise.sweep.index import SweepIndex
 from tests.data.toys import jsonl, texts
+from tests.tiny import write_state
 
 
 @pytest.fixture(autouse=True)
@@ -209,7 +211,7 @@ def test_what_shardwise_wrote_is_not_data(write, tmp_path, path, run):
         write(name)
     write("sweep/results.csv")
     write(f"cache/data/{'0' * 20}/summary.json")
-    RunFolder(tmp_path / run).write_state(RunState())
+    write_state(RunFolder(tmp_path / run), RunState())
     SweepIndex().write(tmp_path / "sweep")
     assert read(f"data.path={path}") == (["a.jsonl"], [])
     assert locate(f"data.path={path}")[0].note is None

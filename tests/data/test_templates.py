@@ -7,10 +7,10 @@ import pytest
 
 from shardwise.config.schema.data import Data
 from shardwise.data import labels as labelling
-from shardwise.data.chat import Template, prompt_ids, stable_template
+from shardwise.data.formats.messages import Conversation
 from shardwise.data.labels import ChatLabeller
 from shardwise.data.rows import RowError
-from shardwise.data.shapes.messages import Conversation
+from shardwise.data.template import Template, prompt_ids, stable_template
 from shardwise.errors import UserError
 from tests.data.toys import CHATML, FAMILIES, STOCK, chat, decoded_turns, make_tokenizer, turns
 

@@ -3,8 +3,18 @@
 import inspect
 
 import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardwise.model.private import TorchDispatchMode, compile_whole, let_vary, onednn_linear, start_compiler
+from shardwise.private import (
+    collectives_begun,
+    compile_whole,
+    forget_layout,
+    let_vary,
+    onednn_linear,
+    process_groups,
+    start_compiler,
+)
 
 
 def test_a_dispatch_mode_sees_operations():
@@ -50,3 +60,23 @@ def test_fsdp_still_has_the_names():
 
     assert callable(FSDPModule._get_fsdp_state)
     assert callable(FSDPState._root_post_backward_final_callback)
+
+
+def test_deepspeed_still_gives_a_partitioned_parameter_its_attributes():
+    from deepspeed.runtime.zero import partition_parameters
+
+    source = inspect.getsource(partition_parameters)
+    for name in ("ds_id", "ds_shape", "ds_numel", "ds_tensor", "partition_numel"):
+        assert f"param.{name} = " in source
+
+
+def test_groups_are_listed_and_count_their_collectives():
+    dist.init_process_group("gloo", rank=0, world_size=1, store=dist.HashStore())
+    try:
+        group, before = dist.new_group(), collectives_begun()
+        dist.all_reduce(torch.zeros(1), group=group)
+        assert process_groups() == [dist.group.WORLD, group]
+        assert collectives_begun() == before + 1
+        forget_layout()
+    finally:
+        dist.destroy_process_group()

@@ -1,6 +1,6 @@
 import pytest
 
-from shardwise.plan.machine import gpus
+from shardwise.hardware.machine import gpus
 from tests.gpu.runs import REHEARSAL, Runs, settings_of
 
 _LEFT_OUT = pytest.StashKey[int]()

@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from shardwise.plan.machine import cores, gpus
-from shardwise.rundir.metrics import read_metrics, step_lines
+from shardwise.hardware.machine import cores, gpus
+from shardwise.run.metrics import read_metrics, step_lines
 from tests.processes import REPOSITORY, shardwise
 from tests.tiny import save_model, save_rows
 

@@ -6,18 +6,18 @@ import math
 import torch
 from safetensors.torch import load_file, save_file
 
-from shardwise import hub
-from shardwise.api.base_model import write_skeleton
+from shardwise.checkpoint.format import FileEntry, Manifest, commit
+from shardwise.commands.base_model import write_skeleton
 from shardwise.config import compose
 from shardwise.data.prepare import prepare
-from shardwise.model.build import meta_model, read_architecture
+from shardwise.model.build import meta_model
 from shardwise.model.tensorfiles import write_tensors
 from shardwise.model.weights import Weights
-from shardwise.rundir.checkpoints import FileEntry, Manifest, commit
-from shardwise.rundir.folder import RunFolder
-from shardwise.rundir.state import RunState
+from shardwise.run.folder import RunFolder
+from shardwise.run.state import RunState
+from shardwise.stored import hub
 from tests.data.toys import chat, make_tokenizer
-from tests.tiny import save_model, save_rows
+from tests.tiny import blueprint_of, save_model, save_rows, write_state
 
 CONVERSATION = chat("What is the capital of France?", "Paris is the capital.  12")
 FP8_GROUPS = {"group_0": {"weights": {"type": "float", "num_bits": 8}}}
@@ -95,7 +95,7 @@ def stopped_run(base, *settings, change=0.02):
     folder.path.mkdir()
     folder.config_file.write_text(config.to_yaml())
     inputs, fingerprints = {"weights": str(base)}, {"model": hub.weights_fingerprint(base)}
-    folder.write_state(RunState(state="stopped", step=2, total_steps=2, inputs=inputs, fingerprints=fingerprints))
+    write_state(folder, RunState(state="stopped", step=2, total_steps=2, inputs=inputs, fingerprints=fingerprints))
     write_skeleton(config, prepare(config), folder.skeleton)
     save_checkpoint(folder, 2, trained_values(config, base, change))
     return folder
@@ -103,7 +103,9 @@ def stopped_run(base, *settings, change=0.02):
 
 def trained_values(config, base, change=0.02):
     torch.manual_seed(0)
-    parameters = meta_model(read_architecture(base), config).stock_parameters()
+    parameters = meta_model(
+        blueprint_of(base, f"method={config.method.name}", f"method.rank={config.method.rank}")
+    ).stock_parameters()
     shapes, weights = {n: tuple(p.shape) for n, p in parameters.items() if p.requires_grad}, Weights(base, 0)
     return {name: weights.get(name, shape) + change * torch.randn(shape) for name, shape in shapes.items()}
 

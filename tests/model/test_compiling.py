@@ -10,18 +10,17 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from shardwise.config import compose
 from shardwise.data.packing import micro_batch
 from shardwise.data.store import TokenSequence
 from shardwise.engines.native import fill
 from shardwise.model import compiled
 from shardwise.model.batch import Batch
-from shardwise.model.build import allocate, meta_model, read_architecture
+from shardwise.model.build import allocate, meta_model
 from shardwise.model.compare import random_like
 from shardwise.model.recompute import enable_recomputation
 from shardwise.model.weights import Weights
 from tests.runs.project import Project, assert_same_curve, steps_of
-from tests.tiny import SHAPE, save_model
+from tests.tiny import SHAPE, blueprint_of, save_model
 
 pytestmark = pytest.mark.slow
 
@@ -29,11 +28,12 @@ FUSED = {"fused_norm", "fused_adapter", "fused_loss"}
 
 
 def built(folder, settings, device, fast_paths=FUSED, **shape):
-    config = compose(None, ["compute.compile=true", "method.rank=3", *settings.split()])
-    model = meta_model(read_architecture(save_model(folder, **shape)), config, fast_paths)
-    enable_recomputation(model, config)
+    settings = ["compute.compile=true", "method.rank=3", *settings.split()]
+    blueprint = blueprint_of(save_model(folder, **shape), *settings, fast_paths=fast_paths)
+    model = meta_model(blueprint)
+    enable_recomputation(model, blueprint)
     allocate(model, device, device)
-    return model.train(), compiled.Compiler(model, config)
+    return model.train(), compiled.Compiler(model, blueprint.layout)
 
 
 def batch_of(lengths, prefix, device):
@@ -90,7 +90,8 @@ def test_the_check_finds_a_wrong_graph_and_leaves_no_trace(tmp_path, monkeypatch
     assert [fault.startswith("it differs") for fault in faults] == ([True] if wrong else [])
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert all(parameter.grad is None for parameter in model.parameters())
-    assert model(batch) == loss
+    with torch.no_grad():
+        assert model(batch) == loss
 
 
 def test_large_keys_pass_the_check_in_bf16(tmp_path):
@@ -118,6 +119,8 @@ def test_a_run_takes_its_graphs_to_another_node_and_goes_on_eagerly_if_one_rank_
     assert len(list((tmp_path / "node" / "fxgraph").glob("*/*/*"))) >= 3
     launches = json.loads((run / "run.json").read_text())["launches"]
     assert ["compile" in launch["fast_paths"] for launch in launches] == [True, False]
+    assert [launch["predicted"]["compiled"] for launch in launches] == [True, False], "it is planned again"
+    assert [launch["layout"]["compute.compile"] for launch in launches] == [True, False]
 
     project.train(tmp_path / "plain", "run.stop_after=4")
     assert_same_curve(steps_of(run), steps_of(tmp_path / "plain"))

@@ -4,17 +4,16 @@ import numpy as np
 import pytest
 import torch
 from bitsandbytes import functional as bitsandbytes
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardwise.config import compose
 from shardwise.data.packing import micro_batch
 from shardwise.data.store import TokenSequence
 from shardwise.engines.native import fill
 from shardwise.model import fast_paths, loss, norm, quantised, recompute
 from shardwise.model.batch import Batch, take_rows
-from shardwise.model.build import allocate, meta_model, read_architecture
-from shardwise.model.private import TorchDispatchMode
+from shardwise.model.build import allocate, meta_model
 from shardwise.model.weights import ModelWeights, Weights
-from tests.tiny import save_model
+from tests.tiny import blueprint_of, save_model
 
 CPU = torch.device("cpu")
 ON_CPU = {"fused_norm", "fused_adapter", "fused_dequantise", "fused_loss", "fused_optimizer"}
@@ -26,8 +25,7 @@ def base(tmp_path_factory):
 
 
 def faults(base, precision="bf16", device=CPU, method="qlora"):
-    config = compose(None, [f"method={method}", f"compute.precision={precision}"])
-    return fast_paths.find_faults(read_architecture(base), config, device)
+    return fast_paths.find_faults(blueprint_of(base, f"method={method}", f"compute.precision={precision}"), device)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "pure_bf16"])
@@ -84,7 +82,7 @@ def test_a_lack_of_memory_is_not_the_kernels_fault(base, monkeypatch):
 
 
 def test_the_heads_gradient_is_added_inside_the_product():
-    head = loss.LossHead(torch.nn.Parameter(torch.empty(1)), compose(), {"fused_loss", "fused_head_gradient"})
+    head = loss.LossHead(torch.nn.Parameter(torch.empty(1)), torch.float32, {"fused_loss", "fused_head_gradient"})
     left, right = torch.randn(5, 3), torch.randn(3, 4)
     total = head.add_product(None, left, right)
     assert head.add_product(total, left, right) is total
@@ -135,12 +133,10 @@ def test_a_rank_quantises_only_its_share(base):
 @pytest.mark.parametrize("method", ["lora", "qlora"])
 def test_selective_checkpointing_repeats_three_projections_and_leaves_most_operators_alone(base, monkeypatch, method):
     def operators_of(mode):
-        config = compose(
-            None,
-            [f"method={method}", "method.rank=3", "compute.precision=bf16", f"compute.gradient_checkpointing={mode}"],
-        )
-        model = meta_model(read_architecture(base), config, ON_CPU)
-        recompute.enable_recomputation(model, config)
+        settings = f"method={method} method.rank=3 compute.precision=bf16 compute.gradient_checkpointing={mode}"
+        blueprint = blueprint_of(base, *settings.split(), fast_paths=ON_CPU)
+        model = meta_model(blueprint)
+        recompute.enable_recomputation(model, blueprint)
         allocate(model, CPU, CPU)
         fill(model, Weights(base, 0))
         row = np.arange(21, dtype=np.int32)

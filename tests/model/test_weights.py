@@ -8,16 +8,16 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from shardwise.api.base_model import check_weights
-from shardwise.api.export import export
+from shardwise.checkpoint.export import export
+from shardwise.commands.base_model import check_weights
 from shardwise.engines.native import fill
 from shardwise.errors import UserError
-from shardwise.model.build import allocate, meta_model, read_architecture
-from shardwise.model.generate import Speaker
+from shardwise.model.build import allocate, meta_model, read_stock_config
+from shardwise.model.generate import TextGenerator
 from shardwise.model.quantised import QuantisedLinear
 from shardwise.model.weights import Weights
-from shardwise.plan.shape import model_shape
-from shardwise.stored.tensors import EMBEDDING, HEAD
+from shardwise.spec.architecture import EMBEDDING, HEAD
+from shardwise.stored.describe import model_architecture
 from tests.model.folders import (
     FP8_GROUPS,
     edit_json,
@@ -28,7 +28,7 @@ from tests.model.folders import (
     store_as_fp8,
     store_in_four_bits,
 )
-from tests.tiny import save_model
+from tests.tiny import blueprint_of, save_model
 
 QUERY = "model.layers.0.self_attn.q_proj.weight"
 CPU = torch.device("cpu")
@@ -50,7 +50,7 @@ def check(base, *settings):
 
 def loaded(base, *settings):
     """As a worker holds it."""
-    model = meta_model(read_architecture(base), run_config(base, *settings))
+    model = meta_model(blueprint_of(base, *settings))
     allocate(model, CPU, CPU)
     with torch.no_grad():
         fill(model, Weights(base, seed=0))
@@ -138,7 +138,7 @@ def test_other_schemes_are_refused_by_name_without_the_weights(base, settings, n
     (base / "model.safetensors").unlink()
     edit_json(base / "config.json", **settings)
     with pytest.raises(UserError, match=f"quantised with .*{name}.*method=qlora"):
-        model_shape(run_config(base).model)
+        model_architecture(run_config(base).model)
 
 
 @pytest.mark.parametrize(
@@ -208,7 +208,7 @@ def test_training_chat_and_the_merge_see_the_same_weights(base, store, method):
     run = stopped_run(base, f"method={method}")
     adapter, merged = export(run.path), export(run.path, merge=True)
     assert "quantization_config" not in json.loads((merged / "config.json").read_text())
-    speaker, tokens = Speaker(base, run.skeleton, adapter, qlora=method == "qlora"), torch.arange(9)[None]
+    speaker, tokens = TextGenerator(base, run.skeleton, adapter, qlora=method == "qlora"), torch.arange(9)[None]
     torch.testing.assert_close(
         speaker.model(tokens).logits, AutoModelForCausalLM.from_pretrained(merged)(tokens).logits
     )
@@ -233,7 +233,7 @@ def test_the_files_decide_the_tie_as_in_transformers(base, stored):
     assert tied == (stored != "one row differs")
 
     check(base)
-    assert model_shape(run_config(base).model).tied == tied
+    assert model_architecture(run_config(base).model).tied == tied
     assert_equal(loaded(base).stock_parameters(), reference.named_parameters())
     exported = export(stopped_run(base, change=0).path)
     assert json.loads((exported / "config.json").read_text())["tie_word_embeddings"] == tied
@@ -247,5 +247,5 @@ def test_a_run_that_began_tied_stays_tied(base):
     edit_tensors(base, {HEAD: None})
     run = stopped_run(base)
     edit_tensors(base, {HEAD: head})
-    assert read_architecture(base, run.skeleton).tie_word_embeddings
+    assert read_stock_config(base, run.skeleton).tie_word_embeddings
     assert HEAD not in load_file(export(run.path) / "model.safetensors")

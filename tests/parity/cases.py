@@ -64,6 +64,17 @@ class Case:
     def name(self):
         return f"{self.launch} {self.line}".replace(" ", "-")
 
+    @property
+    def reference_name(self):
+        return f"reference-{self.model}-{self.settings['method']}"
+
+    @property
+    def donor(self):
+        """Whose checkpoint it continues from: the launch's last earlier case that learns the same, or the reference."""
+        learns = (self.launch, self.reference_name, self.settings["precision"])
+        earlier = reversed(CASES[: CASES.index(self)])
+        return next((c for c in earlier if (c.launch, c.reference_name, c.settings["precision"]) == learns), None)
+
     def degree(self, axis):
         return int(self.settings.get(axis, 1))
 
@@ -249,10 +260,12 @@ if not os.environ.get("PARITY_16_RANKS"):  # it takes more memory than a test ma
     del LAUNCHES["16 ranks"]
 
 CASES = [Case(launch, line.strip()) for launch, lines in LAUNCHES.items() for line in lines.strip().splitlines()]
+CASES = [case for case in CASES if os.environ.get("PARITY_ONLY", "") in case.line]
 
 
 def each_case(wanted=lambda case: True):
     def marks(case):
-        return [getattr(pytest.mark, mark) for word, mark in _MARKS.items() if word in case.launch]
+        group = pytest.mark.xdist_group(case.launch.replace(" ", "-"))
+        return [group, *(getattr(pytest.mark, mark) for word, mark in _MARKS.items() if word in case.launch)]
 
     return pytest.mark.parametrize("case", [pytest.param(c, id=c.name, marks=marks(c)) for c in CASES if wanted(c)])

@@ -1,12 +1,11 @@
 import json
-import os
 from functools import cache
 
 import numpy as np
 import pytest
 
 from shardwise.data.store import TokenSequence, write_store
-from tests.parity.cases import EVAL_ROWS, MODELS, ROWS
+from tests.parity.cases import CASES, EVAL_ROWS, MODELS, ROWS
 from tests.processes import run_ranks
 from tests.tiny import save_model, token_rows
 
@@ -32,13 +31,20 @@ class Parity:
         return self._reference(case.model, case.settings["method"])
 
     def _run_launch(self, launch, ranks):
-        arguments = ["tests.parity.rank_program", str(self.root), launch, os.environ.get("PARITY_ONLY", "")]
+        from tests.parity import reference
+
+        for case in (case for case in CASES if case.launch == launch and not case.donor):
+            if not (folder := self.root / case.reference_name).exists():
+                reference.save_halfway(folder, self.root / case.model, case.settings["method"], self.rows)
+        arguments = ["tests.parity.rank_program", str(self.root), launch]
         return run_ranks(ranks, arguments, on_gpu="gpu" in launch).stdout
 
     def _run_reference(self, model, method):
         from tests.parity import reference
 
-        return reference.train(self.root / model, method, self.rows, self.eval_rows)
+        base = reference.load(self.root / model, method)
+        before = {"sequence_losses": [reference.summed_loss(base, row).item() for row in self.eval_rows]}
+        return reference.train(self.root / model, method, self.rows, self.eval_rows) | before
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,6 @@
-"""Runs one launch's cases under torchrun: `python -m tests.parity.rank_program ROOT LAUNCH [WORD]`.
+"""Runs one launch's cases under torchrun: `python -m tests.parity.rank_program ROOT LAUNCH`.
 
-Each case trains from the base model and saves twice. Then it continues from a checkpoint that another case wrote.
+Each case trains from the base model and saves twice. Then it continues from a checkpoint that it did not write.
 """
 
 import json
@@ -14,34 +14,33 @@ from accelerate.state import AcceleratorState
 from torch._dynamo.utils import counters
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+from shardwise.checkpoint import writer as writer_module
+from shardwise.checkpoint.format import Checkpoint
+from shardwise.checkpoint.writer import CheckpointWriter
 from shardwise.config import compose
 from shardwise.data.store import TokenData
-from shardwise.engines.mesh import layout
+from shardwise.engines.mesh import meshes
 from shardwise.engines.ranks import Ranks
 from shardwise.engines.region import local
 from shardwise.engines.zero import settings as zero_settings
 from shardwise.engines.zero.settings import deepspeed_settings, swap_folder
+from shardwise.hardware.target import with_target
 from shardwise.model import loss
-from shardwise.plan.shape import model_shape
-from shardwise.plan.target import with_target
-from shardwise.rundir.checkpoints import Checkpoint
-from shardwise.rundir.folder import RunFolder
-from shardwise.rundir.lock import RunLock
-from shardwise.rundir.state import RunState
-from shardwise.worker.checkpoint import writer as writer_module
-from shardwise.worker.checkpoint.writer import CheckpointWriter
-from shardwise.worker.job import Job
-from shardwise.worker.session import load_trainer
+from shardwise.planner.limits import layout_of
+from shardwise.run.folder import RunFolder
+from shardwise.run.lock import RunLock
+from shardwise.spec import architecture
+from shardwise.stored.describe import model_architecture
+from shardwise.worker.loading import load_trainer
 from tests.parity.cases import CASES, SAVE_AT, STEPS
 
 
 def train(config, ranks, data, folder, checkpoint=None):
     lock = RunLock(folder.path, "parity")
-    job = Job(config, ranks, folder, lock)
     if ranks.is_main:
         folder.launch.mkdir(parents=True)
-        folder.write_state(RunState())
-        settings = deepspeed_settings(config, model_shape(config.model))
+        model = model_architecture(config.model)
+        settings = deepspeed_settings(config, layout_of(config, model), model)
         (folder.launch / "deepspeed.json").write_text(json.dumps(settings))
         (folder.path / "lock.json").write_text(
             json.dumps({"token": "parity", "host": "", "processes": [], "job_id": None, "restarts": None})
@@ -50,9 +49,11 @@ def train(config, ranks, data, folder, checkpoint=None):
     AcceleratorState._reset_state(reset_partial_state=True)
     unset_hf_deepspeed_config()
 
-    trainer = load_trainer(job, Path(config.model.name), data, checkpoint)
+    trainer = load_trainer(config, ranks, folder, Path(config.model.name), data, checkpoint)
+    held_out = trainer._micro_batches(data.eval, range(len(data.eval))).batches
+    sequence_losses = None if checkpoint else trainer.engine.sequence_losses(held_out).tolist()
     seen = watch(trainer.engine)
-    writer, steps = CheckpointWriter(job, trainer.engine), []
+    writer, steps = CheckpointWriter(trainer.engine, folder, lock), []
     for step in range(checkpoint.step + 1 if checkpoint else 1, STEPS + 1):
         result = trainer.step(step)
         steps.append({key: getattr(result, key) for key in ("loss", "grad_norm", "tokens", "computed_tokens")})
@@ -61,11 +62,12 @@ def train(config, ranks, data, folder, checkpoint=None):
             trainer.evaluate(data.eval)  # must leave no trace on the steps after it
     writer.save(STEPS, background=False)
     eval_loss = trainer.evaluate(data.eval)
-    return {"steps": steps, "eval_loss": eval_loss, "ranks": ranks.gather(describe(trainer.engine) | seen)}
+    described = ranks.gather(describe(trainer.engine) | seen)
+    return {"steps": steps, "eval_loss": eval_loss, "sequence_losses": sequence_losses, "ranks": described}
 
 
 def own_layers(engine):
-    return [layer for layer in engine.model.model.layers if hasattr(layer, "self_attn")]
+    return list(engine.model.own_layers().values())
 
 
 def watch(engine):
@@ -89,9 +91,8 @@ def watch(engine):
 
 
 def mesh_backends(engine):
-    layout = getattr(engine, "layout", None)
-    meshes = (layout.pipeline, layout.context, layout.weights) if layout else ()
-    groups = [group for mesh in meshes for group in mesh.get_all_groups() if group.size() > 1]
+    own = (engine.meshes.pipeline, engine.meshes.context, engine.meshes.weights) if hasattr(engine, "meshes") else ()
+    groups = [group for mesh in own for group in mesh.get_all_groups() if group.size() > 1]
     return [group._get_backend(engine.ranks.device) for group in groups]
 
 
@@ -127,29 +128,26 @@ def reuse_process_groups():
         return groups[str(ranks)]
 
     dist.new_subgroups_by_enumeration = reused
-    layout._group_of_one = cache(layout._group_of_one)
+    meshes._group_of_one = cache(meshes._group_of_one)
     writer_module.new_host_group = cache(writer_module.new_host_group)
 
 
-def main(root, launch, word=""):
+def main(root, launch):
     reuse_process_groups()
-    loss.CHUNK_LABELS = 7  # so that ranks differ in their number of chunks
-    zero_settings.MAX_BUCKET = 2000  # so that, as at full size, some matrices are larger than a bucket
+    loss.LOSS_CHUNK_LABELS = 7  # so that ranks differ in their number of chunks
+    architecture.ZERO_BUCKET, zero_settings.ZERO_SUB_GROUP = 2000, 4000  # as at full size, below some matrices
     data, ranks = TokenData.open(root / "tokens"), None
-    for case in (case for case in CASES if case.launch == launch and word in case.line):
+    for case in (case for case in CASES if case.launch == launch):
         print("case", case.name, flush=True)
         config = with_target(compose(None, case.overrides(root)))
         ranks = ranks or Ranks.connect(config)
         folder = RunFolder.of(config)
         result = train(config, ranks, data, folder)
 
-        # The latest case before this one that learns the same, perhaps in another launch; otherwise this one.
-        pointer = root / f"{case.model}-{case.settings['method']}-{case.settings['precision']}.latest"
-        writer = Path(pointer.read_text()) if pointer.exists() else folder.path
+        writer = root / (case.donor.name if case.donor else case.reference_name)
         checkpoint = Checkpoint(writer / "checkpoints" / f"step-{SAVE_AT:08d}")
         result["continued"] = train(config, ranks, data, RunFolder(folder.path / "continued"), checkpoint)
         if ranks.is_main:
-            pointer.write_text(str(folder.path))
             (folder.path / "result.json").write_text(json.dumps(result))
         ranks.maximum(0)
 

@@ -1,9 +1,15 @@
 """The independent reference, which `doctor --train` uses too, with the parity test's settings."""
 
-from shardwise.api.doctor.training import reference
-from shardwise.api.doctor.training.reference import label_count, load, mean_loss, summed_loss
+import hashlib
+from itertools import product
+
+from safetensors.torch import save_file
+
+from shardwise.checkpoint.format import FileEntry, Manifest, commit
 from shardwise.config import compose
-from tests.parity.cases import BATCH, LR, MAX_GRAD_NORM, RANK, STEPS, WEIGHT_DECAY
+from shardwise.doctor.training import reference
+from shardwise.doctor.training.reference import label_count, load, mean_loss, summed_loss
+from tests.parity.cases import BATCH, LR, MAX_GRAD_NORM, RANK, SAVE_AT, STEPS, WEIGHT_DECAY
 
 __all__ = ["label_count", "load", "mean_loss", "summed_loss", "train"]
 
@@ -12,3 +18,15 @@ def train(folder, method, rows, eval_rows):
     settings = [f"model.name={folder}", f"method={method}", f"method.rank={RANK}", f"train.batch_size={BATCH}"]
     settings += [f"optim.lr={LR}", f"optim.weight_decay={WEIGHT_DECAY}", f"optim.max_grad_norm={MAX_GRAD_NORM}"]
     return reference.train(compose(None, settings), rows[: STEPS * BATCH], eval_rows)
+
+
+def save_halfway(run, base, method, rows):
+    """A checkpoint of step SAVE_AT that no engine wrote, dealt out as by five ranks, which no launch has."""
+    state, staging, files = train(base, method, rows[: SAVE_AT * BATCH], rows[:1]), run / "checkpoints/staging", {}
+    staging.mkdir(parents=True)
+    for kind, rank in product(("weights", "exp_avg", "exp_avg_sq"), range(5)):
+        path = staging / f"{kind}-{rank:05d}.safetensors"
+        save_file({name: state[kind][name] for name in list(state[kind])[rank::5]}, path)
+        files[path.name] = FileEntry(bytes=path.stat().st_size, sha256=hashlib.sha256(path.read_bytes()).hexdigest())
+    shapes = {name: tuple(value.shape) for name, value in state["weights"].items()}
+    commit(staging, Manifest(step=SAVE_AT, dtype="float32", tensors=shapes, files=files), keep=1)

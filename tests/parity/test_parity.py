@@ -4,10 +4,10 @@ import math
 
 import pytest
 
-from shardwise.rundir.checkpoints import Checkpoint
-from shardwise.worker.checkpoint.reader import read_state
+from shardwise.checkpoint.format import Checkpoint
+from shardwise.checkpoint.reader import read_state
 from tests.parity.cases import MAX_GRAD_NORM, MODELS, SAVE_AT, STEPS, each_case
-from tests.tiny import SHAPE
+from tests.tiny import SHAPE, blueprint_of
 
 
 def final_state(folder, kind):
@@ -15,7 +15,7 @@ def final_state(folder, kind):
 
 
 def both_runs(parity, case):
-    """From the base model, and from another case's checkpoint."""
+    """From the base model, and from a checkpoint that another case or the reference wrote."""
     result, reference, folder = parity.result(case), parity.reference(case), parity.root / case.name
     yield result, reference["steps"], folder
     yield result["continued"], reference["steps"][SAVE_AT:], folder / "continued"
@@ -25,6 +25,7 @@ def both_runs(parity, case):
 def test_fp32_matches_the_reference(parity, case):
     reference = parity.reference(case)
     assert any(step["grad_norm"] > MAX_GRAD_NORM for step in reference["steps"]), "clipping is not exercised"
+    assert parity.result(case)["sequence_losses"] == pytest.approx(reference["sequence_losses"], rel=1e-5)
     for result, expected_steps, folder in both_runs(parity, case):
         for got, expected in zip(result["steps"], expected_steps, strict=True):
             assert got["loss"] == pytest.approx(expected["loss"], abs=1e-5)
@@ -141,11 +142,10 @@ def test_the_balancing_loss_has_the_gradient_of_transformers_own(parity):
     import torch
     from transformers import AutoModelForCausalLM
 
-    from shardwise.config import compose
     from shardwise.data.packing import micro_batch
     from shardwise.data.store import TokenSequence
     from shardwise.model.batch import Batch
-    from shardwise.model.build import allocate, meta_model, read_architecture
+    from shardwise.model.build import allocate, meta_model
     from tests.parity import reference
 
     folder, cpu, row = parity.root / "mixtral", torch.device("cpu"), max(parity.rows, key=lambda r: len(r["labels"]))
@@ -157,8 +157,7 @@ def test_the_balancing_loss_has_the_gradient_of_transformers_own(parity):
         return stock, {name: parameter.grad for name, parameter in stock.named_parameters()}
 
     (stock, expected), (_, without) = stock_gradients(0.5), stock_gradients(0.0)
-    settings = "model.balancing_loss=0.5 compute.precision=fp32 compute.gradient_checkpointing=none"
-    model = meta_model(read_architecture(folder), compose(None, settings.split()), {"fused_loss"})
+    model = meta_model(blueprint_of(folder, "model.balancing_loss=0.5", fast_paths={"fused_loss"}))
     allocate(model, cpu, cpu)
     model.load_state_dict(stock.state_dict())
     loss = model.train()(Batch(micro_batch([TokenSequence(tokens[0].numpy(), labels[0].numpy())], share=False), cpu))
@@ -185,8 +184,8 @@ def test_plain_transformers_reproduces_the_evaluation_loss(parity, case, tmp_pat
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
 
+    from shardwise.checkpoint.huggingface import write_export
     from shardwise.config import compose
-    from shardwise.worker.checkpoint.export import export
     from tests.parity import reference
 
     result, base, method = parity.result(case), parity.root / case.model, case.settings["method"]
@@ -195,12 +194,12 @@ def test_plain_transformers_reproduces_the_evaluation_loss(parity, case, tmp_pat
     (tmp_path / "skeleton").mkdir()
     (tmp_path / "skeleton/config.json").write_bytes((base / "config.json").read_bytes())
 
-    export(config, checkpoint, tmp_path / "skeleton", tmp_path / "whole", merge_into=base)
+    write_export(config, checkpoint, tmp_path / "skeleton", tmp_path / "whole", merge_into=base)
     whole, report = AutoModelForCausalLM.from_pretrained(tmp_path / "whole", output_loading_info=True)
     assert not any(report.values())
     models = [whole]
     if method != "full":
-        export(config, checkpoint, tmp_path / "skeleton", tmp_path / "adapter")
+        write_export(config, checkpoint, tmp_path / "skeleton", tmp_path / "adapter")
         models.append(PeftModel.from_pretrained(reference.load(base, method), tmp_path / "adapter"))
     for model in models:
         assert math.isclose(reference.mean_loss(model, parity.eval_rows), result["eval_loss"], abs_tol=1e-5)

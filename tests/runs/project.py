@@ -1,6 +1,7 @@
 """A user's folder with a tiny model, data and a recipe, and what the tests ask about its runs."""
 
 import json
+import shutil
 from contextlib import contextmanager, suppress
 from functools import cached_property
 
@@ -8,9 +9,10 @@ import psutil
 import pytest
 
 from shardwise.config import compose
-from shardwise.rundir.metrics import read_metrics, step_lines
-from tests.processes import SHARDWISE, shardwise, started, wait_until
+from shardwise.run.metrics import read_metrics, step_lines
+from tests.processes import command_line, shardwise, started, wait_until
 from tests.tiny import save_model, save_rows, token_rows
+from tests.warm import real_process
 
 # Three steps an epoch, so a run is soon in a later, reshuffled one. It is too long ever to finish by accident.
 RECIPE = """
@@ -22,7 +24,6 @@ hardware: cpu
 strategy: ddp
 compute: {micro_tokens: 40}
 """
-UNBROKEN_STEPS = 300
 
 
 class Project:
@@ -40,10 +41,10 @@ class Project:
         return compose(str(self.recipe), [f"run.dir={run}", *settings])
 
     @contextmanager
-    def training(self, run, *settings):
+    def training(self, run, *settings, cold=False):
         """Yields the command's process once it has made two more steps."""
         before = last_step(run)
-        with started([SHARDWISE, "train", self.recipe, f"run.dir={run}", *settings]) as command:
+        with started(command_line("train", self.recipe, f"run.dir={run}", *settings, cold=cold)) as command:
             try:
                 wait_until(lambda: last_step(run) >= before + 2 or command.poll() is not None)
                 assert command.poll() is None, command.stdout.read()
@@ -58,16 +59,17 @@ class Project:
         self.train(self.folder / "stopped", "checkpoint.every_steps=2", "run.stop_after=4")
         return self.folder / "stopped"
 
-    @cached_property
-    def unbroken(self):
-        self.train(self.folder / "unbroken", f"run.stop_after={UNBROKEN_STEPS}")
-        return steps_of(self.folder / "unbroken")
+    def unbroken(self, steps):
+        """That many steps of a run that nothing has disturbed, however far a disturbed one got."""
+        if len(steps_of(self.folder / "unbroken")) < steps:
+            self.train(self.folder / "unbroken", f"run.stop_after={2 * steps + 50}", "--fresh")
+        return steps_of(self.folder / "unbroken")[:steps]
 
     def continue_and_compare(self, run, *settings):
         """Two steps past the furthest that the run has been."""
         until, saved = last_step(run) + 2, status(run)["checkpoint_step"]
         output = self.train(run, f"run.stop_after={until}", *settings)
-        assert_same_curve(steps_of(run), self.unbroken[:until])
+        assert_same_curve(steps_of(run), self.unbroken(until))
         return output, saved
 
 
@@ -95,7 +97,7 @@ def processes_of(run):
 
 def ranks_of(run):
     ranks = [process for process in processes_of(run) if "RANK" in process.environ()]
-    return sorted(ranks, key=lambda process: int(process.environ()["RANK"]))
+    return list(map(real_process, sorted(ranks, key=lambda process: int(process.environ()["RANK"]))))
 
 
 def assert_same_curve(got, expected):
@@ -107,3 +109,14 @@ def assert_same_curve(got, expected):
 
 def contents(folder):
     return {str(path.relative_to(folder)): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.fixture(scope="session")
+def project(tmp_path_factory):
+    return Project(tmp_path_factory.mktemp("project"))
+
+
+@pytest.fixture
+def stopped_run(project, tmp_path):
+    """A long run that has stopped after step 4, with checkpoints of steps 2 and 4."""
+    return shutil.copytree(project.stopped_run, tmp_path / "run")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from shardwise.rundir.metrics import read_metrics
+from shardwise.run.metrics import read_metrics
 from tests.processes import shardwise
 from tests.runs.project import assert_same_curve, eval_lines, status, steps_of
 from tests.tiny import save_model, save_rows, token_rows

@@ -4,12 +4,15 @@ import json
 import os
 import shutil
 import subprocess
+import time
 
 import psutil
 import pytest
 
-from tests.processes import wait_until
-from tests.runs.project import last_step, processes_of, ranks_of, status
+from shardwise.checkpoint.format import list_checkpoints
+from tests.processes import WITH_FAULTS, command_line, started, wait_until
+from tests.runs.project import contents, last_step, processes_of, ranks_of, status
+from tests.warm import real_process
 
 SHARDED = ("strategy=fsdp_full_shard", "cluster.devices=2")
 
@@ -59,11 +62,15 @@ def test_kill(project, stopped_run, victims, moment):
             assert "Rank 1 was killed by SIGKILL" in output
             assert str(run / "logs") in output
         else:
-            for process in [command, *processes_of(run)]:
-                process.kill()
+            everyone = [real_process(process) for process in (psutil.Process(command.pid), *processes_of(run))]
+            for act in ("suspend", "kill"):  # so that none can tell of another's end
+                for process in everyone:
+                    getattr(process, act)()
             command.wait()
         wait_until(lambda: not processes_of(run), timeout=30)
+    before = contents(run)
     assert status(run)["state"] == "failed"
+    assert contents(run) == before, "a query writes nothing"
 
     with (run / "metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 9999, "lo')
@@ -73,24 +80,19 @@ def test_kill(project, stopped_run, victims, moment):
     assert not list((run / "checkpoints").glob(".partial*"))
 
 
-@pytest.mark.slow
 def test_a_slow_rank_delays_the_commit_and_the_old_checkpoint_stays(project, stopped_run):
-    checkpoints = stopped_run / "checkpoints"
-    with project.training(stopped_run, *SHARDED, "checkpoint.every_steps=1", "checkpoint.keep=1") as command:
-        hold_during_a_save(stopped_run)
-        before = sorted(checkpoints.glob("step-*"))
-        main, slow = ranks_of(stopped_run)
-        assert before
-        main.resume()
-        with pytest.raises(subprocess.TimeoutExpired):
-            command.wait(1)
-        assert list(checkpoints.glob("step-*/manifest.json"))
-        slow.resume()
-        command.terminate()
-        command.wait(120)
-    (kept,) = checkpoints.iterdir()
-    assert kept.name == f"step-{last_step(stopped_run):08d}"
-    assert {path.name for path in kept.glob("weights-*")} == {"weights-00000.safetensors", "weights-00001.safetensors"}
+    """Rank 1 cannot open its last file of step 5 until it is let."""
+    checkpoints, gate = stopped_run / "checkpoints", stopped_run / "gate"
+    gate.touch()
+    saving = ["checkpoint.keep=1", "run.stop_after=5", "strategy=ddp", "cluster.devices=2", WITH_FAULTS]
+    with started(command_line("train", project.recipe, f"run.dir={stopped_run}", *saving)) as command:
+        wait_until(lambda: gate.read_text() and any(checkpoints.glob(".partial-5-*/exp_avg_sq-00000.safetensors")))
+        time.sleep(1)  # under DDP rank 0 needs nothing of rank 1 to write its own files, and could commit by now
+        assert [path.name for path in sorted(checkpoints.glob("step-*"))] == ["step-00000002", "step-00000004"]
+        gate.unlink()
+        assert command.wait(120) == 0
+    (kept,) = list_checkpoints(checkpoints)
+    assert (kept.step, len(kept.files()), kept.damage(kept.files())) == (5, 6, None)
 
 
 @pytest.mark.parametrize("fault", ["flipped bit", pytest.param("truncated", marks=pytest.mark.slow)])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,12 +12,15 @@ from filelock import FileLock
 
 from shardwise.config import compose
 from shardwise.engines.zero.settings import deepspeed_settings
-from shardwise.plan.shape import model_shape
-from tests.processes import REPOSITORY, SHARDWISE, run, shardwise, started
+from shardwise.spec.layout import Layout
+from shardwise.spec.tables import STRATEGIES
+from shardwise.stored.describe import model_architecture
+from tests.processes import REPOSITORY, SHARDWISE, run, run_module, shardwise, started
 from tests.runs.project import assert_same_curve, status, steps_of
 from tests.tiny import save_model
 
 
+@pytest.mark.slow
 def test_two_runs_at_once_in_an_unactivated_and_hostile_environment(project, tmp_path):
     hostile = tmp_path / "home/accelerate/default_config.yaml"
     hostile.parent.mkdir(parents=True)
@@ -33,7 +37,7 @@ def test_two_runs_at_once_in_an_unactivated_and_hostile_environment(project, tmp
             assert command.returncode == 0, output
             assert "step 1/100000  loss 5." in output
     for name in "ab":
-        assert_same_curve(steps_of(tmp_path / name), project.unbroken[:4])
+        assert_same_curve(steps_of(tmp_path / name), project.unbroken(4))
         log = next((tmp_path / name).glob("logs/*.log")).read_text()
         assert "FutureWarning" not in log
         assert log.endswith("[shardwise] Stopped, with step 4 saved. The same command continues the run.\n")
@@ -55,9 +59,20 @@ def test_a_dry_run_starts_nothing_and_its_script_runs_by_hand(project, tmp_path)
     assert found["launches"][0]["measured"]["peak_memory_gib"] > 0
 
 
+def test_the_first_releases_script_needs_no_supervisor(project, tmp_path):
+    project.train(tmp_path / "run", "--dry-run", "train.steps=2")
+    script, accelerate = tmp_path / "run/launch/run.sh", "accelerate.commands.accelerate_cli"
+    script.write_text(re.sub(r"(?s)shardwise.launchers.supervisor.*? accelerate", accelerate, script.read_text()))
+    assert "shardwise.launchers" not in script.read_text()
+    assert run(["bash", script]).returncode == 0
+    state = json.loads((tmp_path / "run/run.json").read_text())
+    assert (state["state"], state["step"], state["launches"][0]["reason"]) == ("finished", 2, "finished")
+    assert (tmp_path / "run/report.html").is_file()
+
+
 def test_a_worker_refuses_the_wrong_number_of_ranks(project, tmp_path):
     project.train(tmp_path / "run", "--dry-run", "cluster.devices=2")
-    result = run([sys.executable, "-m", "shardwise.worker", "--local_rank=0", tmp_path / "run"])
+    result = run_module("shardwise.worker", "--local_rank=0", tmp_path / "run")
     assert result.returncode == 1
     assert "started 0 ranks, not 2" in result.stdout
 
@@ -88,7 +103,7 @@ def test_auto_steps_down_after_running_out_of_memory(project, tmp_path):
     )
     settings = ["compute.micro_tokens=auto", "run.stop_after=4", f"cluster.env.PYTHONPATH={tmp_path}"]
     assert "Out of memory. Continuing with a leaner layout" in project.train(tmp_path / "run", *settings, timeout=600)
-    assert_same_curve(steps_of(tmp_path / "run"), project.unbroken[:4])
+    assert_same_curve(steps_of(tmp_path / "run"), project.unbroken(4))
 
 
 @pytest.mark.system
@@ -113,7 +128,8 @@ def test_swap_buffers_cover_the_largest_parameter(tmp_path):
     config = compose(
         None, ["model=llama3_8b", "strategy=zero3", "offload=nvme", "offload.path=/x", "cluster.devices=1"]
     )
-    settings = deepspeed_settings(config, model_shape(config.model))
+    model = model_architecture(config.model)
+    settings = deepspeed_settings(config, Layout(STRATEGIES["zero3"], offload="nvme"), model)
     assert settings["zero_optimization"]["offload_param"]["buffer_size"] >= 128_256 * 4096
 
 

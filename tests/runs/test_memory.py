@@ -13,7 +13,7 @@ def test_sharded_ranks_hold_far_less_than_replicas(project, tmp_path):
     settings = [f"model={save_model(tmp_path / 'model', **shape)}", "cluster.devices=3", "run.stop_after=2"]
     lines = {}
     for strategy in ("ddp", "zero3", "fsdp_full_shard"):
-        project.train(tmp_path / strategy, f"strategy={strategy}", "train.batch_size=3", *settings)
+        project.train(tmp_path / strategy, f"strategy={strategy}", "train.batch_size=3", *settings, cold=True)
         lines[strategy] = steps_of(tmp_path / strategy)[-1]
     for strategy in ("zero3", "fsdp_full_shard"):
         assert lines[strategy]["peak_memory_gib"] < 0.7 * lines["ddp"]["peak_memory_gib"], lines

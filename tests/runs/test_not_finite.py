@@ -5,11 +5,11 @@ import json
 import pytest
 from safetensors.torch import load_file, save_file
 
-from shardwise.api.prepare import prepare_run
-from shardwise.api.sweep.trials import TrialPlanner
+from shardwise.commands.pipeline import Pipeline
 from shardwise.errors import UserError
-from shardwise.rundir.identity import skipped_steps
-from shardwise.rundir.state import RunState
+from shardwise.run.identity import skipped_steps
+from shardwise.run.state import RunState
+from shardwise.sweep.trials import TrialPipeline
 from tests.runs.project import assert_same_curve, status, steps_of
 from tests.tiny import save_model, save_rows
 
@@ -73,11 +73,11 @@ def test_the_setting_replaces_only_the_steps_that_are_yet_to_come(project, typed
 @pytest.mark.parametrize(("steps", "message"), [("4", "has made that step's update"), ("100001", "only 100000 steps")])
 def test_a_step_that_cannot_be_skipped_is_refused(project, stopped_run, steps, message):
     with pytest.raises(UserError, match=message):
-        prepare_run(project.config(stopped_run, f"run.skip_steps={steps}"))
+        Pipeline().prepare(project.config(stopped_run, f"run.skip_steps={steps}"))
 
 
 def test_a_trial_that_is_past_a_step_does_not_stop_its_sweep(project, stopped_run, caplog):
-    run = TrialPlanner(dry_run=False, fresh=False).prepare(project.config(stopped_run, "run.skip_steps=[3,9]"))
+    run = TrialPipeline(dry_run=False, fresh=False).prepare(project.config(stopped_run, "run.skip_steps=[3,9]"))
     assert run.config.run.skip_steps == [9]
     assert "does not skip step 3: it has made that update" in caplog.text
 

@@ -1,15 +1,11 @@
 """Every way of running out of memory is known for what it is, and nothing else is taken for one."""
 
-import signal
-
 import pytest
 import torch
 from torch._dynamo.exc import BackendCompilerFailed
 
-from shardwise.errors import PEER_DIED_EXIT_CODE, is_out_of_memory, out_of_memory_cause
-from shardwise.launchers.failure import cause_of_failure, memory_failure
+from shardwise.errors import is_out_of_memory, out_of_memory_cause
 from tests.runs.project import assert_same_curve, status, steps_of
-from tests.runs.test_failure import report
 
 NCCL = "NCCL error in: NCCLUtils.cpp:94, unhandled cuda error\nncclUnhandledCudaError: Call to CUDA function failed.\n"
 NVML = 'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "/pytorch/c10/cuda/{}.cpp":1165, please report a bug to PyTorch.'
@@ -95,36 +91,6 @@ def test_chains_are_followed_unless_they_were_cut():
     assert not is_out_of_memory(circle)
 
 
-@pytest.mark.parametrize(
-    ("output", "begins"),
-    [
-        (ABORT + report(PEER_DIED_EXIT_CODE, -signal.SIGABRT), "Rank 1 ran out of memory."),
-        (f"{ABORT}[shardwise] error: DistBackendError on rank 0\n{report(-signal.SIGABRT, 1)}", "Rank 0 ran out"),
-        (f"{ABORT}[shardwise] error: DistBackendError on rank 0\n{report(1, -signal.SIGABRT)}", "Rank 1 ran out"),
-        ("[shardwise] error: Rank 0 lost rank 1.\n[shardwise] error: Rank 1 ran out of memory. Lower", "Rank 1 ran"),
-        (f"Error out of memory at line 380 in file /src/csrc/ops.cu\n{report(1)}", "A rank ran out of memory."),
-        ("slurmstepd: error: Detected 1 oom_kill event in StepId=7.0", "Detected 1 oom_kill"),
-    ],
-)
-def test_a_log_that_tells_of_it(output, begins):
-    assert memory_failure(output).startswith(begins)
-    assert cause_of_failure(output) == memory_failure(output)
-
-
-@pytest.mark.parametrize(
-    "output",
-    [
-        f"[shardwise] warning: A kernel is left out (CUDA error: out of memory).\n{report(-signal.SIGABRT)}",
-        f"[rank0]:[W101 12:00:00.1 Allocator.cpp:1] CUDA out of memory, retrying\n{report(-signal.SIGABRT)}",
-        f"CUDA error: out of memory\n[shardwise] error: KeyError on rank 0: 'x'\n{report(1)}",
-        f"CUDA error: out of memory\n{report(-signal.SIGKILL)}",
-        report(-signal.SIGABRT),
-    ],
-)
-def test_a_log_of_another_failure(output):
-    assert memory_failure(output) is None
-
-
 FAULTS = f"""
 import os, sys
 if "RANK" in os.environ and (faults := sorted(os.listdir(os.environ["FAULTS"]))):
@@ -157,4 +123,4 @@ def test_auto_steps_down_after_a_failure_at_start_and_after_an_abort(project, tm
     output = project.train(tmp_path / "run", "run.stop_after=4", *settings, timeout=600)
     assert output.count("Out of memory. Continuing with a leaner layout") == 2
     assert [launch["reason"] for launch in status(tmp_path / "run")["launches"]] == ["out_of_memory", "stop_after"]
-    assert_same_curve(steps_of(tmp_path / "run"), project.unbroken[:4])
+    assert_same_curve(steps_of(tmp_path / "run"), project.unbroken(4))

@@ -5,8 +5,10 @@ import signal
 import psutil
 import pytest
 
+from shardwise.run.folder import RunFolder
 from tests.processes import SHARDWISE, shardwise, started, wait_until
 from tests.runs.project import assert_same_curve, last_step, processes_of, ranks_of, status, steps_of
+from tests.warm import real_process
 
 
 def assert_stopped_with_nothing_lost(project, run):
@@ -15,7 +17,7 @@ def assert_stopped_with_nothing_lost(project, run):
     assert found["step"] == found["checkpoint_step"] == last_step(run)
     assert not (run / "model").exists()
     assert not processes_of(run)
-    assert_same_curve(steps_of(run), project.unbroken[: found["step"]])
+    assert_same_curve(steps_of(run), project.unbroken(found["step"]))
 
 
 def test_stop_after(project, stopped_run):
@@ -51,12 +53,13 @@ def test_sigterm_to_a_rank_that_is_still_starting(project, stopped_run):
 
 
 def test_a_second_job_is_refused_and_the_stop_command_ends_the_first(project, stopped_run):
-    # One process, held still meanwhile so that it stays on the part of the curve that is known.
     with project.training(stopped_run) as command:
         (rank,) = ranks_of(stopped_run)
         rank.suspend()
         assert status(stopped_run)["state"] == "running"
-        assert f"in use by process {command.pid}" in project.train(stopped_run, expect=2)
+        assert f"in use by process {real_process(psutil.Process(command.pid)).pid}" in project.train(
+            stopped_run, expect=2
+        )
         assert "in use by" in project.train(stopped_run, "--fresh", expect=2)
         with started([SHARDWISE, "stop", stopped_run]) as stop:
             wait_until((stopped_run / "stop").exists)
@@ -68,7 +71,7 @@ def test_a_second_job_is_refused_and_the_stop_command_ends_the_first(project, st
 
 
 def test_a_second_ctrl_c_quits_at_once(project, stopped_run):
-    with project.training(stopped_run) as command:
+    with project.training(stopped_run, cold=True) as command:
         ranks_of(stopped_run)[0].suspend()  # so it could never finish its step
         command.send_signal(signal.SIGINT)
         wait_until((stopped_run / "stop").exists)
@@ -81,7 +84,7 @@ def test_a_second_ctrl_c_quits_at_once(project, stopped_run):
 
 @pytest.mark.slow
 def test_a_closed_terminal(project, stopped_run):
-    with project.training(stopped_run) as command:
+    with project.training(stopped_run, cold=True) as command:
         command.stdout.close()
         command.send_signal(signal.SIGHUP)
         command.wait(120)
@@ -90,15 +93,16 @@ def test_a_closed_terminal(project, stopped_run):
 
 @pytest.mark.slow
 def test_workers_save_and_leave_when_the_command_is_killed(project, stopped_run):
-    with project.training(stopped_run) as command:
+    with project.training(stopped_run, cold=True) as command:
         command.kill()
         wait_until(lambda: not processes_of(stopped_run))
     assert_stopped_with_nothing_lost(project, stopped_run)
+    assert RunFolder(stopped_run).state().launches[-1].reason == "orphaned", "the supervisor has recorded it"
 
 
 @pytest.mark.slow
 def test_sigterm_ends_a_launcher_that_waits_for_another_node(project, tmp_path):
-    project.train(tmp_path / "run", "--dry-run", "cluster.nodes=2", "cluster.devices=1")
+    project.train(tmp_path / "run", "--dry-run", "cluster.nodes=2", "cluster.devices=1", cold=True)
     with started(["bash", tmp_path / "run/launch/run.sh", 0, "127.0.0.1", 0]) as launcher:
         wait_until(psutil.Process(launcher.pid).net_connections)
         launcher.terminate()

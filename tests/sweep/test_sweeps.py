@@ -5,26 +5,27 @@ import re
 import shlex
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from shardwise.api.status import status
-from shardwise.api.stop import stop_sweep
-from shardwise.api.sweep import is_sweep, results, start, sweep, sweep_status
-from shardwise.api.sweep.local import Devices
-from shardwise.api.sweep.results import spreadsheet_cell
-from shardwise.api.sweep.trials import TrialPlanner
+from shardwise.commands.status import status
 from shardwise.config import compose
-from shardwise.config.sweep import compose_sweep
 from shardwise.errors import UserError
-from shardwise.plan import machine
-from shardwise.rundir.folder import RunFolder
-from shardwise.rundir.metrics import append_metrics
+from shardwise.hardware import machine
+from shardwise.run.folder import RunFolder
+from shardwise.run.metrics import append_metrics
+from shardwise.sweep import results, start
+from shardwise.sweep.grammar import compose_sweep
+from shardwise.sweep.index import is_sweep
+from shardwise.sweep.results import spreadsheet_cell, stop_sweep, sweep_status
+from shardwise.sweep.scheduler import Devices
+from shardwise.sweep.start import sweep
+from shardwise.sweep.trials import TrialPipeline
+from tests.launchers.project import losses
+from tests.processes import WITH_FAULTS, command_line, shardwise, wait_until
 from tests.runs.project import contents
-from tests.slurm.runs import WITH_FAULTS, losses, shardwise
-from tests.slurm.sandbox import wait_for
+from tests.tiny import editing_state
 
 
 @pytest.fixture
@@ -40,7 +41,8 @@ def end(trial, state, loss, eval_loss=None):
     append_metrics(run.metrics_file, {"step": 1, "loss": loss, "tokens_per_s": 1, "seconds": 1})
     if eval_loss:
         append_metrics(run.metrics_file, {"step": 1, "eval_loss": eval_loss})
-    run.record_end(state, state, "=cmd|' /C calc'!A0" if state == "failed" else None)
+    with editing_state(run) as edited:
+        edited.state, edited.error = state, "=cmd|' /C calc'!A0" if state == "failed" else None
 
 
 def test_impossible_trials_are_skipped_and_data_is_tokenised_once(dry_run, caplog):
@@ -121,7 +123,7 @@ def test_a_dry_run_leaves_begun_trials_alone_and_its_array_carries_the_change_ov
     assert contents(begun.dir) == before
     first, second = re.findall(r"^    (.*job.sbatch)$", array.read_text(), re.MULTILINE)
     assert second == str(waiting.dir / "launch/job.sbatch")
-    assert "shardwise.api.job adopt" in Path(first).read_text()
+    assert "shardwise.commands.job adopt" in Path(first).read_text()
 
 
 @pytest.mark.parametrize(
@@ -176,7 +178,7 @@ def test_one_array_for_each_shape(dry_run):
 
 
 def test_trials_never_share_a_gpu(recipe, monkeypatch):
-    run = TrialPlanner(dry_run=True, fresh=False).prepare(compose(recipe, ["cluster.devices=2"]))
+    run = TrialPipeline(dry_run=True, fresh=False).prepare(compose(recipe, ["cluster.devices=2"]))
     monkeypatch.setattr(machine, "gpus", lambda: [machine.Gpu("L4", 22)] * 5)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,6,5,4,3")
     devices = Devices()
@@ -193,14 +195,14 @@ def test_local_sweep_survives_a_failure_and_ctrl_c_and_its_best_can_be_repeated(
     broken, fine, slow = (trial.dir for trial in sweep_status(folder).trials)
     (broken / "crash").touch()
     (slow / "slow").touch()
-    with subprocess.Popen([sys.executable, "-m", "shardwise", "train", "-m", *settings]) as command:
-        wait_for(lambda: status(slow).step or command.poll() is not None)
+    with subprocess.Popen(command_line("train", "-m", *settings)) as command:
+        wait_until(lambda: status(slow).step or command.poll() is not None, pause=0.5)
         command.send_signal(signal.SIGINT)
     assert command.returncode == 130
     assert [status(run).state for run in (broken, fine, slow)] == ["failed", "finished", "stopped"]
 
-    with subprocess.Popen([sys.executable, "-m", "shardwise", "sweep", *settings, "optim.lr=1e-2,1e-4"]) as command:
-        wait_for(lambda: status(slow).state == "running" or command.poll() is not None)
+    with subprocess.Popen(command_line("sweep", *settings, "optim.lr=1e-2,1e-4")) as command:
+        wait_until(lambda: status(slow).state == "running" or command.poll() is not None, pause=0.5)
         shardwise("stop", folder)
     assert (command.returncode, status(slow).state, status(slow).launches[-1].reason) == (0, "stopped", "request")
 

@@ -8,8 +8,12 @@ from contextlib import suppress
 
 import typer
 
-from shardwise.cli import chat, data, doctor, export, plan, recipes, report, status, stop, submit, sweep, train
 from shardwise.cli.common import err
+from shardwise.cli.data import data
+from shardwise.cli.doctor import doctor
+from shardwise.cli.plan import plan
+from shardwise.cli.runs import chat, export, report, status, stop
+from shardwise.cli.training import recipes, submit, sweep, train
 from shardwise.errors import RunError, UserError
 
 _FAULTS = (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.ESTALE)  # of a disk, and not of the input
@@ -21,8 +25,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (train, submit, sweep, plan, data, status, stop, report, export, chat, recipes, doctor):
-    app.command()(getattr(module, module.__name__.rpartition(".")[2]))
+for command in (train, submit, sweep, plan, data, status, stop, report, export, chat, recipes, doctor):
+    app.command()(command)
 
 
 class _PrintToStderr(logging.Handler):

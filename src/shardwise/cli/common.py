@@ -2,14 +2,17 @@
 
 import json
 import os
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console
+from rich.text import Text
 
 from shardwise.cli.completion import complete_settings
-from shardwise.errors import UserError
+from shardwise.errors import Interrupted, UserError
 
 
 def _usable(run: Path | None) -> Path | None:
@@ -50,3 +53,25 @@ def split_settings(arguments: list[str] | None) -> tuple[str | None, list[str]]:
 def print_json(value: Any) -> None:
     finite = json.loads(json.dumps(value), parse_constant=lambda _: None)  # JSON has no NaN
     print(json.dumps(finite, indent=2, ensure_ascii=False))
+
+
+def print_table(rows: Sequence[Sequence[str | Text]], right_aligned: Collection[int] = ()) -> None:
+    """Aligned by hand: a rich table would cut cells short in a narrow terminal or a log."""
+    table = [[Text.assemble(cell) for cell in row] for row in rows]
+    for index, column in enumerate(zip(*table, strict=True)):
+        width = max(cell.cell_len for cell in column)
+        for cell in column:
+            cell.align("right" if index in right_aligned else "left", width)
+    for row in table:
+        line = Text("  ").join(row)
+        line.rstrip()
+        out.print(line)
+
+
+@contextmanager
+def exit_when_interrupted() -> Iterator[None]:
+    try:
+        yield
+    except Interrupted as interrupted:
+        err.print(str(interrupted))
+        raise typer.Exit(128 + interrupted.signal) from None

@@ -9,7 +9,7 @@ from rich.text import Text
 from shardwise.cli.common import AsJson, Settings, out, print_json, split_settings
 
 if TYPE_CHECKING:
-    from shardwise.api.data import DataReport
+    from shardwise.commands.data import DataReport
     from shardwise.data.summary import Span
 
 _SHOWN_EXAMPLES, _SHOWN_CHARACTERS, _BAR = 3, 600, 40
@@ -22,7 +22,7 @@ def data(settings: Settings = None, as_json: AsJson = False) -> None:
 
     config = compose(*split_settings(settings))
 
-    from shardwise.api.data import inspect_data
+    from shardwise.commands.data import inspect_data
 
     report = inspect_data(config)
     if as_json:

@@ -4,12 +4,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shardwise.cli.common import AsJson, Settings, out, print_json, split_settings
-from shardwise.cli.sweep import exit_when_interrupted
+from shardwise.cli.common import AsJson, Settings, exit_when_interrupted, out, print_json, split_settings
 from shardwise.errors import Interrupted
 
 if TYPE_CHECKING:
-    from shardwise.api.doctor import Finding
+    from shardwise.doctor import Finding
 
 _STYLES = {"ok": "green", "absent": "dim", "warning": "yellow", "failed": "bold red"}
 _STATUS_WIDTH, _TOPIC_WIDTH, _CASE_WIDTH = 9, 16, 52
@@ -25,7 +24,7 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Find what is wrong with this machine; with cluster=..., test and measure the nodes in a short job."""
-    from shardwise.api import doctor as api
+    from shardwise import doctor as api
     from shardwise.config import compose
 
     config, findings, in_table = compose(*split_settings(settings)), [], False

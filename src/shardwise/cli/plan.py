@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 from rich.text import Text
 
-from shardwise.cli.common import AsJson, Settings, out, print_json, split_settings
-from shardwise.files import format_bytes
+from shardwise.cli.common import AsJson, Settings, out, print_json, print_table, split_settings
+from shardwise.units import format_bytes
 
 if TYPE_CHECKING:
-    from shardwise.api.plan import Option, Plan
+    from shardwise.commands.plan import Option, Plan
 
 _BAR_WIDTH = 24
 _COLOURS = {
@@ -25,14 +25,16 @@ _LEFT_ALIGNED = ("layout", "recompute", "memory at its peak")
 
 def plan(settings: Settings = None, as_json: AsJson = False) -> None:
     """Predict what fits, and how fast, before you queue."""
-    from shardwise.api.plan import plan as make_plan
+    from shardwise.commands.plan import plan as make_plan
 
     result = make_plan(*split_settings(settings))
     if as_json:
         print_json(result.as_json())
         return
     _print_heading(result)
-    _print_table([_row(option, result.device_bytes, _compiles(result)) for option in result.candidates])
+    rows = [_row(option, result.device_bytes, _compiles(result)) for option in result.candidates]
+    right = [index for index, heading in enumerate(rows[0]) if heading not in _LEFT_ALIGNED]
+    print_table([[Text(heading, "bold") for heading in rows[0]], *(list(row.values()) for row in rows)], right)
     legend = [Text.assemble((part[0].upper(), colour), f" {part}") for part, colour in _COLOURS.items()]
     out.print(
         Text.assemble("\n", Text(", ").join(legend), ". GiB adds what torch does not count. All are predictions.\n")
@@ -49,7 +51,7 @@ def plan(settings: Settings = None, as_json: AsJson = False) -> None:
 
 
 def _compiles(result: "Plan") -> bool:
-    return any(option.prediction["compiled"] for option in result.candidates)
+    return any(option.layout.compiled for option in result.candidates)
 
 
 def _print_heading(result: "Plan") -> None:
@@ -66,28 +68,24 @@ def _print_heading(result: "Plan") -> None:
 
 
 def _row(option: "Option", capacity: float, others_compile: bool) -> dict[str, str | Text]:
-    config, predicted = option.config, option.prediction
-    parallel = config.parallel
-    degrees = {"tensor": parallel.tensor, "context": parallel.context, "pipeline": parallel.pipeline}
-    layout = [config.strategy.name + (f"/{parallel.shard_group}" if parallel.shard_group else "")]
-    layout += [f"{axis}={degree}" for axis, degree in degrees.items() if degree > 1]
-    layout += [f"offload={config.offload.name}"] * (config.offload.name != "none")
-    layout += ["(eager)"] if others_compile and not predicted["compiled"] else []
+    layout, predicted = option.layout, option.predicted
+    words = [layout.strategy.name + (f"/{layout.shard_group}" if layout.shard_group else ""), *layout.qualifiers()]
+    words += ["(eager)"] if others_compile and not layout.compiled else []
     row: dict[str, str | Text] = {
-        "layout": " ".join(layout),
-        "micro": str(config.compute.micro_tokens),
-        "recompute": config.compute.gradient_checkpointing,
+        "layout": " ".join(words),
+        "micro": str(layout.micro_tokens),
+        "recompute": layout.checkpointing,
         "memory at its peak": _bar(option, capacity),
-        "GiB": f"{predicted['memory_gib']['total']:,.1f}",
-        "fits": "yes" if predicted["fits"] else Text("no", "red"),
-        "host GiB": f"{predicted['host_gib']:,.1f}",
-        "NVMe GiB": f"{predicted['nvme_gib']:,.0f}",
-        "tokens/s/device": f"{predicted['tokens_per_s_per_device']:,.0f}",
-        "MFU": f"{predicted['mfu']:.0%}" if predicted["mfu"] else "-",
+        "GiB": f"{predicted.memory_gib['total']:,.1f}",
+        "fits": "yes" if predicted.fits else Text("no", "red"),
+        "host GiB": f"{predicted.host_gib:,.1f}",
+        "NVMe GiB": f"{predicted.nvme_gib:,.0f}",
+        "tokens/s/device": f"{predicted.tokens_per_s_per_device:,.0f}",
+        "MFU": f"{predicted.mfu:.0%}" if predicted.mfu else "-",
     }
-    if predicted["hours"]:
-        device_hours = "CPU-hours" if config.hardware.is_cpu else "GPU-hours"
-        row |= {"hours": f"{predicted['hours']:,.2f}", device_hours: f"{predicted['gpu_hours']:,.1f}"}
+    if predicted.hours:
+        device_hours = "CPU-hours" if option.config.hardware.is_cpu else "GPU-hours"
+        row |= {"hours": f"{predicted.hours:,.2f}", device_hours: f"{predicted.gpu_hours:,.1f}"}
     return row
 
 
@@ -99,14 +97,3 @@ def _bar(option: "Option", capacity: float) -> Text:
     spans = zip(_COLOURS.items(), pairwise(edges), strict=True)
     cells = [(part[0].upper() * (end - start), colour) for (part, colour), (start, end) in spans]
     return Text.assemble("[", *cells, "." * (_BAR_WIDTH - edges[-1]), ">" if parts.total > capacity else "]")
-
-
-def _print_table(rows: list[dict[str, str | Text]]) -> None:
-    """Aligned by hand: a rich table would cut cells short in a narrow terminal or a log."""
-    widths = {heading: max(len(heading), *(len(row[heading]) for row in rows)) for heading in rows[0]}
-    headings: dict[str, str | Text] = {heading: Text(heading, "bold") for heading in widths}
-    for row in (headings, *rows):
-        cells = [Text.assemble(row[heading]) for heading in widths]
-        for cell, (heading, width) in zip(cells, widths.items(), strict=True):
-            cell.align("left" if heading in _LEFT_ALIGNED else "right", width)
-        out.print(Text("  ").join(cells))

@@ -1,11 +1,14 @@
-"""Defaults, then the recipe, then the command line; within each, group choices before single keys."""
+"""Defaults, then the recipe, then the command line, with group choices before single keys; and a default folder."""
 
+import hashlib
+import json
 import logging
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from shardwise.config.groups import GROUPS, default_settings, group_choices, group_settings
-from shardwise.config.naming import with_default_folder
 from shardwise.config.recipes import Recipe, read_recipe
 from shardwise.config.rules import check_rules
 from shardwise.config.schema import Config
@@ -14,8 +17,6 @@ from shardwise.config.validate import validate
 from shardwise.errors import UserError
 
 log = logging.getLogger(__name__)
-
-ADAPTER_LEARNING_RATE = 2e-4
 
 
 def compose(recipe: str | None = None, overrides: Sequence[str] = ()) -> Config:
@@ -35,8 +36,8 @@ def compose_settings(recipe: Recipe, typed: Mapping[str, Any]) -> Config:
     given |= _under_hardware_keys(given, typed if "hardware" in replaced else kept | dict(typed))
     sources = {key: recipe.path for key in kept.keys() - typed.keys() if recipe.path}
     config = validate(default_settings() | given, sources)
-    if config.method.adapters and "optim.lr" not in given:
-        config = config.replace({"optim.lr": ADAPTER_LEARNING_RATE})
+    if config.method.spec.learning_rate and "optim.lr" not in given:
+        config = config.replace({"optim.lr": config.method.spec.learning_rate})
     if config.run.dir is None:
         config = with_default_folder(config, recipe.name, given)
     return config
@@ -82,3 +83,22 @@ def _expand_groups(settings: Mapping[str, Any]) -> dict[str, Any]:
         if settings.get(group) is not None:
             expanded |= group_settings(group, str(settings[group]))
     return expanded | {key: value for key, value in settings.items() if key not in GROUPS}
+
+
+def with_default_folder(config: Config, recipe: str, given: Mapping[str, Any]) -> Config:
+    return config.replace({"run.dir": f"runs/{recipe}-{_learned_hash(config, given)}"})
+
+
+def namesakes(folder: Path) -> list[Path]:
+    """For a default folder, of a run or a sweep: those beside it whose names differ in the hash alone."""
+    if folder.parent != Path.cwd() / "runs" or not (match := re.fullmatch(r"(.*-)[0-9a-f]{8}", folder.name, re.DOTALL)):
+        return []
+    pattern = re.compile(re.escape(match[1]) + "[0-9a-f]{8}")
+    return sorted(path for path in folder.parent.glob("*") if pattern.fullmatch(path.name))
+
+
+def _learned_hash(config: Config, given: Mapping[str, Any]) -> str:
+    """Keys left at their default are not covered, so that a key added later does not move anyone's run."""
+    named = {".".join(key.split(".")[:parts]) for key in given for parts in (2, 3)}  # data.path.weight names data.path
+    learned = {key: value for key, value in config.learned().items() if key in named}
+    return hashlib.sha256(json.dumps(learned, sort_keys=True).encode()).hexdigest()[:8]

@@ -6,6 +6,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
+import yaml
+
 from shardwise.assets import asset_folder
 from shardwise.config.text import flatten, read_settings, set_once, shortened
 from shardwise.config.validate import check_no_overlap
@@ -16,6 +18,9 @@ GROUPS = ("model", "method", "strategy", "offload", "cluster", "hardware")
 
 # Groups that take the user's own YAML file, and the shipped choice that such a file starts from.
 _BASE_OF_OWN_FILE = {"cluster": "slurm", "hardware": "auto"}
+
+
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, where PyYAML was built with it
 
 
 def group_choices(group: str) -> list[str]:
@@ -77,3 +82,8 @@ def _own_file(group: str, path: Path) -> dict[str, Any]:
     if own.get("hardware.name") in group_choices("hardware") and own.get("hardware.memory_gib") is None:
         base = own["hardware.name"]  # it is no sheet by itself, and only changes a shipped one
     return group_settings(group, base) | {f"{group}.name": path.stem} | own
+
+
+def shipped_files(group: str) -> list[dict[str, Any]]:
+    """Those of a group, read as facts to look things up in."""
+    return [yaml.load(path.read_bytes(), _LOADER) for path in sorted((asset_folder("conf") / group).glob("*.yaml"))]

@@ -86,3 +86,12 @@ def _beside(folder: Path, value: Any, is_choice: bool = False) -> Any:
     if not isinstance(value, str) or not value or (is_choice and value.isidentifier()):
         return value
     return str(folder / value) if is_on_disk(str(folder / value)) else value
+
+
+def recipe_summaries() -> dict[str, str]:
+    """A recipe's first line is a comment that says what it is for."""
+    return {name: recipe_text(str(path)).partition("\n")[0].lstrip("# ") for name, path in shipped_recipes().items()}
+
+
+def recipe_text(name: str) -> str:
+    return find_recipe(name).read_text(encoding="utf-8", errors="replace")

@@ -1,22 +1,14 @@
 """Settings that are each valid but cannot work together. A rule passes while a value it needs is still `auto`."""
 
 from collections.abc import Callable
+from operator import attrgetter
 
 from shardwise.config.schema import Config
 from shardwise.config.schema.types import MOST_COUNT
-from shardwise.errors import UserError
+from shardwise.errors import UnrunnableError
+from shardwise.spec.tables import OFFLOAD_STRATEGIES, STRATEGIES
 
 MOST_DEVICES = 2**20
-
-_FSDP = ("fsdp_full_shard", "fsdp_shard_grad_op", "fsdp_no_shard", "fsdp_hybrid_shard")
-_FSDP_OF_STAGE = ("fsdp_no_shard", "fsdp_shard_grad_op", "fsdp_shard_grad_op", "fsdp_full_shard")
-
-# The strategies that can do each offload, the usual choice first.
-OFFLOAD_STRATEGIES = {
-    "cpu_optimizer": ("zero2", "zero1", "zero3"),
-    "cpu": ("zero3", *_FSDP),
-    "nvme": ("zero3",),
-}
 
 
 def _sizes(config: Config) -> str | None:
@@ -47,9 +39,9 @@ def _swap_folder(config: Config) -> str | None:
 
 def _shard_group(config: Config) -> str | None:
     group = config.parallel.shard_group
-    if group is None or config.strategy.name == "auto":
+    if group is None or not config.strategy.spec:
         return None
-    if config.strategy.name != "fsdp_hybrid_shard":
+    if not config.strategy.spec.is_hybrid:
         return f"parallel.shard_group needs strategy=fsdp_hybrid_shard, not {config.strategy.name}."
     if config.cluster.devices != "auto" and config.replicas % group:
         valid = ", ".join(str(size) for size in range(1, config.replicas + 1) if config.replicas % size == 0)
@@ -58,11 +50,7 @@ def _shard_group(config: Config) -> str | None:
 
 
 def _precision(config: Config) -> str | None:
-    if (
-        config.compute.precision == "pure_bf16"
-        and config.strategy.engine == "deepspeed"
-        and config.offload.name != "none"
-    ):
+    if config.compute.precision == "pure_bf16" and _is_deepspeed(config) and config.offload.name != "none":
         return (
             f"strategy={config.strategy.name} offloads in fp32, so it cannot do compute.precision=pure_bf16. "
             "Use compute.precision=bf16, or strategy=fsdp_full_shard offload=cpu."
@@ -71,26 +59,24 @@ def _precision(config: Config) -> str | None:
 
 
 def _model_parallel(config: Config) -> str | None:
-    parallel = config.parallel
-    degrees = {"tensor": parallel.tensor, "context": parallel.context, "pipeline": parallel.pipeline}
-    used = " ".join(f"parallel.{axis}={degree}" for axis, degree in degrees.items() if degree > 1)
-    if not used:
+    split = {axis: degree for axis, degree in config.parallel.degrees.items() if degree > 1}
+    if not split:
         return None
-    if config.strategy.name not in ("auto", *_FSDP):
-        return (
-            f"strategy={config.strategy.name} cannot do {used}. Use strategy={_FSDP_OF_STAGE[config.strategy.stage]}."
-        )
-    if config.offload.name != "none" and (parallel.tensor > 1 or parallel.pipeline > 1 or config.offload.name != "cpu"):
+    used, strategy = " ".join(f"parallel.{axis}={degree}" for axis, degree in split.items()), config.strategy.spec
+    if strategy and not strategy.is_mesh:
+        able = [row for row in STRATEGIES.values() if row.is_mesh and row.stage >= strategy.stage]
+        return f"strategy={strategy.name} cannot do {used}. Use strategy={min(able, key=attrgetter('stage')).name}."
+    if config.offload.name != "none" and (split.keys() != {"context"} or config.offload.name != "cpu"):
         return f"offload={config.offload.name} cannot be combined with {used}. Use offload=none."
-    if config.model.balancing_loss and parallel.pipeline > 1:
+    if config.model.balancing_loss and "pipeline" in split:
         return "model.balancing_loss needs all layers on one stage. Use parallel.pipeline=1, or model.balancing_loss=0."
     return None
 
 
 def _quantised(config: Config) -> str | None:
-    if config.method.name != "qlora":
+    if not config.method.spec.quantised:
         return None
-    if config.strategy.engine == "deepspeed":
+    if _is_deepspeed(config):
         return f"strategy={config.strategy.name} cannot do method=qlora. Use strategy=ddp or strategy=fsdp_full_shard."
     if config.parallel.devices_per_replica > 1 or config.offload.name != "none":
         return "method=qlora works with neither offload nor tensor, context or pipeline parallelism. Use method=lora."
@@ -104,6 +90,10 @@ def _held_out_data(config: Config) -> str | None:
     if config.eval.every_steps and not (data.eval_path or data.eval_fraction):
         return "eval.every_steps needs held-out data. Set data.eval_path=FILE or data.eval_fraction=0.05."
     return None
+
+
+def _is_deepspeed(config: Config) -> bool:
+    return config.strategy.spec is not None and config.strategy.spec.is_deepspeed
 
 
 _RULES: tuple[Callable[[Config], str | None], ...] = (
@@ -125,4 +115,4 @@ def conflict(config: Config) -> str | None:
 
 def check_rules(config: Config) -> None:
     if problem := conflict(config):
-        raise UserError(problem)
+        raise UnrunnableError(problem)

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from shardwise.config.schema.data import Data
-from shardwise.data.chat import SYSTEM_INTO_USER, USE_PLAIN, Template, stable_template
-from shardwise.data.encoding import Encoder, any_of
+from shardwise.data.formats.messages import Conversation, Message, with_short_call_ids
 from shardwise.data.replies import Replies, sample_conversation, split_reasoning
 from shardwise.data.rows import RowError, TextBlock, excerpt
-from shardwise.data.shapes.messages import Conversation, Message, with_short_call_ids
 from shardwise.data.store import NO_LABEL, Example, TokenSequence
+from shardwise.data.template import SYSTEM_INTO_USER, USE_PLAIN, Template, stable_template
+from shardwise.data.tokenizer import Encoder, any_of
 
 # Each turn is rendered with all that came before it, so the work grows with the square of their number.
 MAX_SEQUENCES = 500

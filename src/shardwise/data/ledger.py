@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwise.data.formats.messages import Conversation
 from shardwise.data.rows import TextBlock
-from shardwise.data.shapes.messages import Conversation
 from shardwise.data.store import Places, TokenSequence
 
 # A long text is cut in two, and its tail held out. Any other row is held out whole or not at all.

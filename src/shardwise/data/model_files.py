@@ -1,10 +1,10 @@
 """Reading a model folder's tokenizer and settings."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from shardwise.errors import UserError
+from shardwise.stored.tensors import read_model_json
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 
@@ -44,12 +44,3 @@ def configured_end_ids(folder: Path) -> list[int]:
 def end_ids(settings: dict[str, Any]) -> list[int]:
     found = settings.get("eos_token_id")
     return [found] if isinstance(found, int) else found or []
-
-
-def read_model_json(path: Path) -> dict[str, Any]:
-    try:
-        if not isinstance(settings := json.loads(path.read_bytes()), dict):
-            raise ValueError("it is not a JSON object")
-    except (OSError, ValueError) as error:
-        raise UserError(f"{path} cannot be read ({error}). Download or save the model again.") from None
-    return settings

@@ -7,7 +7,7 @@ neighbour. So a micro-batch is a sorted run of sequences, each adding only the t
 import heapq
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -32,6 +32,13 @@ class MicroBatch:
     key_rows: NDArray[np.int64] | None  # the row of each token of each sequence; None when nothing is shared
     label_rows: NDArray[np.int64]  # the row that predicts each label; a shared row may predict several
     labels: NDArray[np.int64]
+    label_sequences: NDArray[np.int64]  # each label's sequence, by its number in the step
+    label_weights: NDArray[np.float32]
+    step_sequences: int = 1
+
+    def weighted(self, weights: NDArray[np.floating]) -> "MicroBatch":
+        """`weights` has one for each of the step's sequences."""
+        return replace(self, label_weights=self.label_weights * weights.astype(np.float32)[self.label_sequences])
 
 
 def pack(sequences: Sequence[TokenSequence], replicas: int, budget: int, share: bool) -> list[list[Group]]:
@@ -63,11 +70,18 @@ def shared_lengths(group: Group, share: bool) -> list[int]:
     return [0] + [_common_prefix(before.tokens, after.tokens) for before, after in pairwise(group)]
 
 
-def micro_batch(group: Group, share: bool) -> MicroBatch:
+def micro_batches(groups: Sequence[Group], share: bool, step: Sequence[TokenSequence]) -> list[MicroBatch]:
+    """Of some of the groups that `pack` made of `step`."""
+    numbers = {id(sequence): number for number, sequence in enumerate(step)}
+    batches = (micro_batch(group, share, [numbers[id(sequence)] for sequence in group]) for group in groups)
+    return [replace(batch, step_sequences=len(step)) for batch in batches]
+
+
+def micro_batch(group: Group, share: bool, numbers: Sequence[int] = ()) -> MicroBatch:
     """An empty group becomes two tokens and no label, so that an idle replica takes the same path as a busy one."""
     if not group:
         idle = micro_batch([TokenSequence(np.zeros(2, np.int32), np.zeros(2, np.int32))], share=False)
-        idle.labels[:] = NO_LABEL
+        idle.labels[:], idle.label_weights[:] = NO_LABEL, 0
         return idle
     tokens, positions, key_rows, label_rows, labels = [], [], [], [], []
     rows, used = np.empty(0, np.int64), 0
@@ -90,6 +104,8 @@ def micro_batch(group: Group, share: bool) -> MicroBatch:
         key_rows=np.concatenate(key_rows) if key_ends[-1] > used else None,
         label_rows=np.concatenate(label_rows),
         labels=np.concatenate(labels, dtype=np.int64),
+        label_sequences=np.repeat(np.array(numbers or [0] * len(group), np.int64), list(map(len, labels))),
+        label_weights=np.ones(sum(map(len, labels)), np.float32),
     )
 
 

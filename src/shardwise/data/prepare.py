@@ -12,18 +12,19 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from shardwise import hub
 from shardwise.assets import cache_folder
 from shardwise.config import Config
-from shardwise.data.build import build
+from shardwise.data.assemble import build
+from shardwise.data.formats.convert import check_columns
 from shardwise.data.model_files import read_template
 from shardwise.data.prepared import PreparedData, is_whole, seal
-from shardwise.data.shapes.convert import check_columns
 from shardwise.data.sources import hub_sets
-from shardwise.data.sources.locate import Located, files_on_disk, locate_on_disk, requests
+from shardwise.data.sources.locate import Located, files_on_disk, locate_on_disk
+from shardwise.data.sources.request import requests
 from shardwise.data.summary import Summary
 from shardwise.errors import UserError
 from shardwise.files import publish
+from shardwise.stored import hub
 
 log = logging.getLogger(__name__)
 

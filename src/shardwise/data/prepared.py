@@ -11,8 +11,8 @@ from shardwise.data.store import TokenData
 from shardwise.data.summary import Summary
 from shardwise.errors import UserError
 from shardwise.files import drafted, remove_drafts
-from shardwise.rundir.folder import RunFolder
-from shardwise.rundir.state import RunState
+from shardwise.run.folder import RunFolder
+from shardwise.run.state import RunState
 
 log = logging.getLogger(__name__)
 

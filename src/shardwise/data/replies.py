@@ -3,9 +3,9 @@
 import os
 import re
 
-from shardwise.data.chat import USE_PLAIN, Template
+from shardwise.data.formats.messages import Message
 from shardwise.data.rows import RowError
-from shardwise.data.shapes.messages import Message
+from shardwise.data.template import USE_PLAIN, Template
 from shardwise.errors import UserError
 
 _ASK = {"role": "user", "content": "ASK-PROBE"}

@@ -21,17 +21,18 @@ from typing import Any
 import numpy as np
 
 from shardwise.config import Config
+from shardwise.data.formats.convert import Content, LeftOut, convert
+from shardwise.data.formats.marks import Marks
+from shardwise.data.formats.messages import Conversation
+from shardwise.data.formats.screening import Findings
 from shardwise.data.labels import ChatLabeller, NothingToTrain, TextLabeller
 from shardwise.data.ledger import HEAD, TAIL, WHOLE, Entry, row_key, short_hash
-from shardwise.data.model_files import configured_end_ids, has_tokenizer, load_tokenizer, read_model_json
+from shardwise.data.model_files import configured_end_ids, has_tokenizer, load_tokenizer
 from shardwise.data.rows import TOO_DEEP, Notes, Row, RowError, TextBlock
 from shardwise.data.selection import head_and_tail
-from shardwise.data.shapes.convert import Content, LeftOut, convert
-from shardwise.data.shapes.marks import Marks
-from shardwise.data.shapes.messages import Conversation
-from shardwise.data.shapes.screening import Findings
 from shardwise.data.store import NO_LABEL, Example, TokenSequence
 from shardwise.errors import RunError, UserError
+from shardwise.stored.tensors import read_model_json
 
 _CHUNK_CHARACTERS = 200_000
 _SERIAL_CHUNKS = 4  # less than this is done before processes would have started
@@ -45,7 +46,7 @@ class Tally:
     kept: int = 0
     skipped: int = 0  # nothing to train
     too_long: int = 0
-    lost: int = 0  # too long, and dropped
+    dropped_as_too_long: int = 0
     longest: int = 0
     first_too_long: str = ""
     too_many_turns: bool = False  # in some row, which no length would then keep
@@ -59,7 +60,7 @@ class Tally:
         self.kept += other.kept
         self.skipped += other.skipped
         self.too_long += other.too_long
-        self.lost += other.lost
+        self.dropped_as_too_long += other.dropped_as_too_long
         self.longest = max(self.longest, other.longest)
         self.first_too_long = self.first_too_long or other.first_too_long
         self.too_many_turns |= other.too_many_turns
@@ -221,7 +222,7 @@ class Tokeniser:
             tally.first_too_long = tally.first_too_long or where
             cut = [TokenSequence(tokens[:limit], labels[:limit]) for tokens, labels in example]
             example = list(filter(_has_label, cut)) if self._data.overflow == "truncate" else []
-            tally.lost += not example
+            tally.dropped_as_too_long += not example
         return example
 
 

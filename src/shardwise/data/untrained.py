@@ -4,7 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from shardwise.stored.tensors import EMBEDDING, FLOATS, HEAD, stored_tensors
+from shardwise.spec.architecture import EMBEDDING, HEAD
+from shardwise.stored.tensors import FLOATS, stored_tensors
 
 _SAMPLED_ROWS = 512
 _SHORT = 0.2  # of the usual length of a row: it is still at its initial value, or has only decayed

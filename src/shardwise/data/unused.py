@@ -1,8 +1,8 @@
 """A setting that had no effect on any row is a mistake, which only the whole data can show."""
 
 from shardwise.config.schema.data import Data
-from shardwise.data.shapes.screening import chat_settings, ignored_names
-from shardwise.data.shapes.verdicts import read_tests
+from shardwise.data.formats.screening import chat_settings, ignored_names
+from shardwise.data.formats.verdicts import read_tests
 
 
 def unused_setting(data: Data, used: set[tuple[str, str]]) -> str | None:

@@ -1,1 +1,1 @@
-"""One interface over DDP, DeepSpeed and the device mesh. `create.create_engine` picks among them."""
+"""One interface over DDP, DeepSpeed and the device mesh. `base.create_engine` picks among them."""

@@ -5,18 +5,22 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from shardwise.config import Config
 from shardwise.data.packing import MicroBatch
 from shardwise.engines.ranks import Ranks
 from shardwise.engines.region import Region
 from shardwise.errors import RunError
 from shardwise.model.batch import Batch
+from shardwise.model.blueprint import Blueprint
 from shardwise.model.packed import PackedModel
+from shardwise.model.weights import Weights
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 STATE_KINDS = ("weights", *MOMENTS)
@@ -27,31 +31,31 @@ class Engine(ABC):
 
     model: PackedModel
 
-    def __init__(self, config: Config, ranks: Ranks) -> None:
-        self.config, self.ranks = config, ranks
+    def __init__(self, blueprint: Blueprint, ranks: Ranks) -> None:
+        self.blueprint, self.config, self.layout, self.ranks = blueprint, blueprint.config, blueprint.layout, ranks
         self.replica = ranks.rank  # whose micro-batches this rank works on
         self.dropout_stream = ranks.rank  # ranks with the same number must draw the same dropout masks
         self.waited_seconds = 0.0  # for the other ranks, after this one's last micro-batch of the latest step
 
     def train_step(
-        self, batches: Sequence[MicroBatch], label_tokens: int, lr: float, meanwhile: Callable[[], None] = lambda: None
+        self, batches: Sequence[MicroBatch], divisor: float, lr: float, meanwhile: Callable[[], None] = lambda: None
     ) -> tuple[float, float]:
-        """Returns the mean loss and the gradient norm before clipping. `label_tokens` counts all replicas'.
+        """Learns from all replicas' weighted losses over `divisor`. Returns their sum, and the norm before clipping.
 
         `meanwhile` is called when the passes are queued, and the host would only wait for the device.
         """
         self.model.train()
-        losses = self.accumulate(batches, 1 / label_tokens)
+        losses = self.accumulate(batches, 1 / divisor)
         meanwhile()
-        loss = self._total(losses) / label_tokens
+        loss = self._total(losses).item()
         require_finite("loss", loss)
         return loss, self.update(lr)
 
     @torch.no_grad()
-    def evaluate(self, batches: Sequence[MicroBatch]) -> float:
-        """The summed loss over all replicas."""
+    def sequence_losses(self, batches: Sequence[MicroBatch]) -> NDArray[np.float64]:
+        """The summed cross-entropy of each of the step's sequences, whichever replica has it."""
         self.model.eval()
-        return self._total(self.losses(batches))
+        return self._total(self.losses(batches), (batches[0].step_sequences,)).numpy()
 
     @abstractmethod
     def accumulate(self, batches: Sequence[MicroBatch], scale: float) -> list[Tensor]:
@@ -90,12 +94,12 @@ class Engine(ABC):
         groups = [group for group in groups if group["params"]] or groups
         return torch.optim.AdamW(groups, optim.lr, (0.9, 0.999), 1e-8, fused=is_fused or None)
 
-    def _total(self, losses: list[Tensor]) -> float:
-        total = sum((loss.double() for loss in losses), torch.zeros((), dtype=torch.float64, device=self.ranks.device))
+    def _total(self, losses: list[Tensor], shape: tuple[int, ...] = ()) -> Tensor:
+        total = sum(losses, torch.zeros(shape, dtype=torch.float64, device=self.ranks.device))
         if total.is_cuda:
             torch.cuda.synchronize()  # reading the total would wait for this anyway
         started = time.perf_counter()
-        value = self.ranks.sum(total).item() / self.config.parallel.tensor
+        value = self.ranks.sum(total).cpu() / self.layout.tensor
         self.waited_seconds = time.perf_counter() - started
         return value
 
@@ -107,3 +111,18 @@ class NotFiniteError(RunError):
 def require_finite(what: str, value: float) -> None:
     if not math.isfinite(value):
         raise NotFiniteError(f"The {what} is {value}")
+
+
+def create_engine(blueprint: Blueprint, ranks: Ranks, weights: Weights, deepspeed_json: Path) -> Engine:
+    """The one branch on the strategy. Each import costs seconds, and DeepSpeed changes the process that imports it."""
+    if blueprint.layout.strategy.is_deepspeed:
+        from shardwise.engines.zero.engine import ZeroEngine
+
+        return ZeroEngine(blueprint, ranks, weights, deepspeed_json)
+    if blueprint.layout.strategy.is_mesh:
+        from shardwise.engines.mesh.engine import MeshEngine
+
+        return MeshEngine(blueprint, ranks, weights)
+    from shardwise.engines.ddp import DdpEngine
+
+    return DdpEngine(blueprint, ranks, weights)

@@ -1,36 +1,28 @@
 """A whole copy of the training state on every rank."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
-from transformers import PreTrainedConfig
 
-from shardwise.config import Config
 from shardwise.data.packing import MicroBatch
 from shardwise.engines.native import NativeEngine, fill
 from shardwise.engines.ranks import Ranks
 from shardwise.errors import RunError
 from shardwise.model.batch import Batch
+from shardwise.model.blueprint import Blueprint
 from shardwise.model.build import allocate, meta_model
 from shardwise.model.recompute import enable_recomputation
 from shardwise.model.weights import Weights
 
 
 class DdpEngine(NativeEngine):
-    def __init__(
-        self,
-        config: Config,
-        ranks: Ranks,
-        architecture: PreTrainedConfig,
-        weights: Weights,
-        fast_paths: Collection[str],
-    ) -> None:
-        super().__init__(config, ranks)
-        self.model = meta_model(architecture, config, fast_paths)
-        enable_recomputation(self.model, config)
+    def __init__(self, blueprint: Blueprint, ranks: Ranks, weights: Weights) -> None:
+        super().__init__(blueprint, ranks)
+        self.model = meta_model(blueprint)
+        enable_recomputation(self.model, blueprint)
         allocate(self.model, ranks.device, ranks.device)
         fill(self.model, weights)
         self.wrapper = self._wrap() if ranks.size > 1 else None

@@ -34,7 +34,7 @@ class Region(NamedTuple):
         return math.prod(self.sizes)
 
     def of(self, whole: Tensor) -> Tensor:
-        """A view."""
+        """This region of a whole tensor, as a view."""
         return (whole.view(-1) if self.flat else whole)[tuple(slice(*bound) for bound in self.bounds)]
 
 

@@ -1,1 +1,1 @@
-"""A run folder becomes launch files, and they become processes here or a SLURM job."""
+"""A `Program` becomes launch files, and they become supervised processes here or in a SLURM job."""

@@ -1,98 +1,135 @@
-"""Runs `launch/run.sh` on this machine and watches it."""
+"""Starts a program on this machine, or in the allocation that this process is in, and follows it."""
 
-import logging
 import os
-import shutil
 import signal
 import subprocess
+import threading
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from datetime import datetime
+from pathlib import Path
 
 import psutil
 
-from shardwise.engines.zero.settings import swap_folder
-from shardwise.launchers.failure import cause_of_failure, killing_signal, memory_failure
-from shardwise.rundir.folder import RunFolder
-from shardwise.rundir.lock import TOKEN_VARIABLE, RunLock
-from shardwise.rundir.log import LogFormatter, messages
+from shardwise.launchers.ending import conclude, disk_shortage, launch_facts
+from shardwise.launchers.program import Program
+from shardwise.launchers.slurm.allocation import allocation_command
+from shardwise.run.launch_notes import LaunchNotes
+from shardwise.run.lifecycle import Policy, Verdict
+from shardwise.run.lock import TOKEN_VARIABLE
+from shardwise.run.log import MARK, MESSAGES_VARIABLE, Messages
+from shardwise.run.record import Record
 
 
-class LocalJob:
-    """The caller holds `lock`. `command` replaces the plain start of `run.sh`."""
+class ProcessTree:
+    """A command and all that it starts, with their output in `log`."""
 
-    def __init__(
-        self, folder: RunFolder, lock: RunLock, env: Mapping[str, str] | None = None, command: Sequence[str] = ()
-    ) -> None:
-        self.folder, self._swap = folder, swap_folder(folder.config())
-        self.launches_before = len(folder.state().launches)
-        folder.logs.mkdir(exist_ok=True)
-        self.log_file = folder.logs / f"{datetime.now():%Y%m%d-%H%M%S}.log"
-        self._descendants: set[psutil.Process] = set()
-        self._next_search = 0.0
-        with self.log_file.open("ab") as output:
-            self._start = self._position = output.tell()
-            # In its own session, so that Ctrl-C reaches only the command, which then asks for a clean stop.
-            self._process = subprocess.Popen(
-                command or ["bash", str(folder.launch / "run.sh")],
+    def __init__(self, command: Sequence[str], log: Path, env: Mapping[str, str], *, own_session: bool = True) -> None:
+        """In a session of its own, Ctrl-C reaches only this process, which then asks for a clean stop."""
+        self._descendants, self._next_search = set[psutil.Process](), 0.0
+        with log.open("ab") as output:
+            self.root = subprocess.Popen(
+                command,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                env={**os.environ, **(env or {}), TOKEN_VARIABLE: lock.token},
-                start_new_session=True,
+                env={**os.environ, **env},
+                start_new_session=own_session,
             )
 
     def is_running(self) -> bool:
-        """Workers outlive a killed launcher for as long as it takes them to save."""
-        if self._process.poll() is None:
-            if time.monotonic() > self._next_search:  # it reads all of /proc
-                self._next_search = time.monotonic() + 1
-                with suppress(psutil.Error):
-                    self._descendants |= set(psutil.Process(self._process.pid).children())
-            return True
-        return any(map(_is_alive, self._descendants))
+        """Ranks outlive a killed launcher for as long as it takes them to save."""
+        if self.root.poll() is not None:
+            return any(map(_is_alive, self._descendants))
+        if time.monotonic() > self._next_search:  # it reads all of /proc
+            self._next_search = time.monotonic() + 1
+            self._find_children()
+        return True
 
-    def new_messages(self) -> list[tuple[int, str]]:
-        with self.log_file.open("rb") as log:
-            log.seek(self._position)
-            whole_lines, newline, _ = log.read().rpartition(b"\n")
-        self._position += len(whole_lines + newline)
-        return list(messages(whole_lines.decode(errors="replace")))
-
-    def close(self) -> None:
-        """Kills whatever is left, and removes the swap files."""
+    def end(self, grace_seconds: float = 0) -> None:
+        """torchrun and srun end their ranks when asked. Whatever is left after the grace is killed."""
+        self._find_children()
+        if grace_seconds:
+            self.root.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                self.root.wait(grace_seconds)
+            self._find_children()
         processes = set(self._descendants)
-        with suppress(psutil.Error):
-            if self._process.poll() is None:
-                processes |= {psutil.Process(self._process.pid)}
-        for process in list(processes):
+        for process in self._descendants:
             with suppress(psutil.Error):
-                processes |= set(process.children(recursive=True))
+                processes.update(process.children(recursive=True))
+        self.root.kill()
         for process in processes:
             with suppress(psutil.Error):
                 process.kill()
-        self._process.wait()
+        self.root.wait()
         psutil.wait_procs([process for process in processes if _is_alive(process)], timeout=1)
-        if self._swap:
-            shutil.rmtree(self._swap, ignore_errors=True)
 
-    def write_last_line(self, message: str) -> None:
-        with suppress(OSError), self.log_file.open("a", errors="backslashreplace") as log:  # the disk may be full
-            print(LogFormatter().format(logging.makeLogRecord({"msg": message, "levelno": logging.INFO})), file=log)
+    def _find_children(self) -> None:
+        """While they can be found: ranks have sessions of their own."""
+        if self.root.poll() is None:
+            with suppress(psutil.Error):
+                self._descendants.update(psutil.Process(self.root.pid).children())
 
-    def killing_signal(self) -> tuple[int, signal.Signals] | None:
-        return killing_signal(self._output())
 
-    def memory_failure(self) -> str | None:
-        return memory_failure(self._output())
+class LocalLaunch:
+    """One launch of a run, by the holder of its lock."""
 
-    def first_error(self) -> str:
-        output, ended = self._output(), f"The launcher ended with status {self._process.returncode}."
-        return cause_of_failure(output) or " ".join([ended, *output.strip().splitlines()[-1:]])
+    def __init__(self, program: Program, record: Record, env: Mapping[str, str] | None = None) -> None:
+        self._program, self._record, folder = program, record, record.folder
+        record.starting(job_id=None)
+        self.log = folder.logs / f"{datetime.now():%Y%m%d-%H%M%S}.log"
+        notes = LaunchNotes.of(folder.path, uuid.uuid4().hex[:8]).open(len(folder.state().launches), self.log)
+        self.messages = Messages(notes.path / "messages.jsonl")
+        own = {TOKEN_VARIABLE: record.lock.token, MESSAGES_VARIABLE: str(self.messages.path), **notes.environment}
+        command = allocation_command(program.config, folder) or ["bash", str(folder.launch / "run.sh")]
+        self.processes = ProcessTree(command, self.log, {**(env or {}), **own})
 
-    def _output(self) -> str:
-        return self.log_file.read_bytes()[self._start :].decode(errors="replace")
+    def end(self) -> None:
+        """Kills whatever is left."""
+        self.processes.end()
+        self._program.clean_up()
+
+    def conclude(self, *, was_killed_on_purpose: bool = False) -> Verdict:
+        folder = self._record.folder
+        facts = launch_facts(
+            folder.path,
+            self.log,
+            was_killed_on_purpose=was_killed_on_purpose,
+            launcher_status=self.processes.root.returncode,
+            disk_shortage=disk_shortage(folder),
+        )
+        verdict = conclude(self._record, facts, Policy(steps_down=True), self._program)
+        last_line = f"Failed: {verdict.message}" if verdict.message else folder.outcome()
+        with suppress(OSError), self.log.open("a", errors="backslashreplace") as file:  # the disk may be full
+            print(MARK, *last_line.splitlines(), file=file)
+        return verdict
+
+
+@contextmanager
+def caught_signals() -> Iterator[list[int]]:
+    """Collects Ctrl-C, SIGTERM and a closed terminal's SIGHUP instead of dying of them."""
+    caught: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        if number == signal.SIGINT or not caught:  # only a second Ctrl-C means "at once"; schedulers repeat SIGTERM
+            caught.append(number)
+
+    numbers = stop_signals()
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, note) for number in numbers if on_main_thread}
+    try:
+        yield caught
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def stop_signals() -> list[signal.Signals]:
+    is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([] if is_under_nohup else [signal.SIGHUP])]
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -1,9 +1,16 @@
 """What `run.sh` checks on each node before the workers start, since these faults would otherwise hang or crawl."""
 
+import logging
 import os
 import socket
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from shardwise.run.launch_notes import LaunchNotes
+from shardwise.run.log import log_to_stdout
+
+log = logging.getLogger("shardwise.node")
 
 
 def network_faults(head: str, port: str, env: Mapping[str, str], interfaces: Sequence[str]) -> Iterator[str]:
@@ -27,14 +34,17 @@ def _gloo_matches(value: str, interfaces: Sequence[str]) -> bool:
 
 
 def main(rank: str, head: str, port: str) -> int:
+    log_to_stdout()
     host, asked = socket.gethostname(), int(os.environ.get("SLURM_CPUS_PER_TASK", 0))
     if asked and (cores := len(os.sched_getaffinity(0))) < asked:
-        print(f"[shardwise] warning: {host} gave this job {cores} cores of the {asked} that it asked for.")
+        log.warning("%s gave this job %d cores of the %d that it asked for.", host, cores, asked)
     faults = list(network_faults(head, port, os.environ, [name for _, name in socket.if_nameindex()]))
     for fault in faults:
-        print(f"[shardwise] error: {host}: {fault}")
+        log.error("%s: %s", host, fault)
+    if faults:
+        LaunchNotes.of(Path.cwd().parent).write_error(f"node-{rank}", f"{host}: {faults[0]}")
     if not faults and port != "0":
-        print(f"[shardwise] Node {rank} ({host}) meets the others at {head}:{port}.")
+        log.info("Node %s (%s) meets the others at %s:%s.", rank, host, head, port)
     return int(bool(faults))
 
 

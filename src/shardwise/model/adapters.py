@@ -1,47 +1,45 @@
 """LoRA, through peft."""
 
 import zlib
-from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardwise.config import Config
-from shardwise.model.matmul import own_part
-from shardwise.model.precision import compute_dtype
+from shardwise.model.batch import own_part
+from shardwise.model.blueprint import Blueprint
 from shardwise.model.quantised import NF4, FourBit, QuantisedLinear
+from shardwise.spec.architecture import Architecture
 
 
-def lora_config(config: Config, model_type: str) -> Any:
+def lora_config(config: Config, architecture: Architecture) -> Any:
     from peft import LoraConfig
 
     method = config.method
-    # Mixtral's experts are not linear layers, so only its attention gets adapters.
-    targets = [name for name in method.targets if model_type != "mixtral" or name[1] == "_"]
     return LoraConfig(
         r=method.rank,
         lora_alpha=method.lora_alpha,
         lora_dropout=method.dropout,
-        target_modules=targets,
+        target_modules=[projection.name for projection in architecture.layer.adapted(method)],
         task_type="CAUSAL_LM",
         base_model_name_or_path=config.model.name,
         revision=config.model.revision,
     )
 
 
-def add_adapters(model: Any, config: Config, fast_paths: Collection[str]) -> None:
+def add_adapters(model: Any, blueprint: Blueprint) -> None:
     from peft import inject_adapter_in_model
     from peft.tuners.lora import LoraLayer
 
-    inject_adapter_in_model(lora_config(config, model.config.model_type), model)
+    inject_adapter_in_model(lora_config(blueprint.config, blueprint.architecture), model)
     for module in model.modules():
         if isinstance(module, LoraLayer):
             module.cast_input_dtype_enabled = False  # autocast would only cast it back
-            if "fused_adapter" in fast_paths:
+            if "fused_adapter" in blueprint.fast_paths:
                 fuse_adapter(module)
-    if config.method.name == "qlora":
-        _quantise_linears(model, compute_dtype(config), "fused_dequantise" in fast_paths)
+    if blueprint.config.method.spec.quantised:
+        _quantise_linears(model, blueprint)
 
 
 def fuse_adapter(layer: Any) -> None:
@@ -67,11 +65,11 @@ def initial_adapter(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
     return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
 
-def _quantise_linears(model: Any, dtype: torch.dtype, fused: bool) -> None:
+def _quantise_linears(model: Any, blueprint: Blueprint) -> None:
     """A base that is stored in 4 bits keeps its own format, and the layers that it left unquantised."""
-    stored = getattr(model.config, "four_bit_weights", None)
-    for name, module in list(model.model.layers.named_modules(prefix="model.layers")):
-        if isinstance(module, nn.Linear) and ".lora_" not in name:
-            form = stored.get(f"{name.removesuffix('.base_layer')}.weight") if stored else NF4
-            if form:
-                model.set_submodule(name, QuantisedLinear(module, dtype, FourBit(*form), fused))
+    stored, fused = getattr(model.config, "four_bit_weights", None), "fused_dequantise" in blueprint.fast_paths
+    for path in blueprint.architecture.projections:
+        if form := stored.get(f"{path}.weight") if stored else NF4:
+            linear = f"{path}.base_layer" if hasattr(model.get_submodule(path), "base_layer") else path
+            quantised = QuantisedLinear(model.get_submodule(linear), blueprint.compute_dtype, FourBit(*form), fused)
+            model.set_submodule(linear, quantised)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from shardwise.data.packing import MicroBatch
 
@@ -20,7 +21,8 @@ class Batch:
         self.tokens = put(packed.tokens)[None]
         self.positions = put(packed.positions)[None]
         self.label_rows = put(packed.label_rows)
-        self.labels = put(packed.labels)
+        self.labels, self.label_weights = put(packed.labels), put(packed.label_weights)
+        self.label_sequences, self.step_sequences = put(packed.label_sequences), packed.step_sequences
         self.key_rows = None if packed.key_rows is None else put(packed.key_rows)
 
         query_bounds, key_bounds = np.insert(packed.query_ends, 0, 0), np.insert(packed.key_ends, 0, 0)
@@ -49,3 +51,8 @@ class _TakeRows(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         total = grad.new_zeros(ctx.count, *grad.shape[1:], dtype=torch.float32)
         return total.index_add_(0, ctx.saved_tensors[0], grad.float()).to(grad.dtype), None
+
+
+def own_part(weight: Tensor) -> Tensor:
+    """What this rank multiplies by, where tensor parallelism has split a weight."""
+    return weight.to_local() if isinstance(weight, DTensor) else weight

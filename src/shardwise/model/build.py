@@ -1,6 +1,5 @@
 """Builds the model with no values in it. Engines lay it out first and then fill in only their own part."""
 
-from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
@@ -11,72 +10,71 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 
-from shardwise.config import Config
-from shardwise.data.model_files import read_model_json
 from shardwise.model.adapters import add_adapters
-from shardwise.model.check import Shapes
-from shardwise.model.matmul import use_best_product
+from shardwise.model.blueprint import Blueprint
+from shardwise.model.matmul import tune_for_this_cpu
 from shardwise.model.norm import fuse_norms
 from shardwise.model.packed import ATTENTION, PackedModel
-from shardwise.model.precision import compute_dtype, master_dtype
 from shardwise.model.quantised import FourBit
+from shardwise.spec.architecture import HEAD, Shapes
 from shardwise.stored.quantisation import CONFIG_KEYS, four_bit_state
-from shardwise.stored.tensors import HEAD, has_own_head, has_weights, stored_tensors
+from shardwise.stored.tensors import has_own_head, has_weights, read_model_json, stored_tensors
 
 
-def read_architecture(
+def read_stock_config(
     folder: Path, skeleton: Path | None = None, attention: str | None = ATTENTION
 ) -> PreTrainedConfig:
     """Of the model as it is built here. Its weights decide the tie, unless a run's `skeleton` has recorded it."""
-    architecture = AutoConfig.from_pretrained(folder, trust_remote_code=False, attn_implementation=attention)
+    stock_config = AutoConfig.from_pretrained(folder, trust_remote_code=False, attn_implementation=attention)
     if skeleton and skeleton.is_dir():
-        architecture.tie_word_embeddings = bool(read_model_json(skeleton / "config.json").get("tie_word_embeddings"))
-    elif architecture.tie_word_embeddings and has_own_head(folder):
-        architecture.tie_word_embeddings = False
+        stock_config.tie_word_embeddings = bool(read_model_json(skeleton / "config.json").get("tie_word_embeddings"))
+    elif stock_config.tie_word_embeddings and has_own_head(folder):
+        stock_config.tie_word_embeddings = False
     for key in CONFIG_KEYS:  # the weights are unpacked here, not by transformers
-        vars(architecture).pop(key, None)
+        vars(stock_config).pop(key, None)
     if has_weights(folder):
         tensors = stored_tensors(folder)
         states = {name: four_bit_state(tensors, name) for name in tensors}
-        architecture.four_bit_weights = {name: list(FourBit.of(state)) for name, state in states.items() if state}
-    return architecture
+        stock_config.four_bit_weights = {name: list(FourBit.of(state)) for name, state in states.items() if state}
+    return stock_config
 
 
-def parameter_shapes(architecture: PreTrainedConfig) -> Shapes:
+def parameter_shapes(stock_config: PreTrainedConfig) -> Shapes:
     """Of the stock model. A tied head goes by the embedding's name."""
-    parameters = dict(stock_model(architecture, init_empty_weights()).named_parameters())
-    tied = {HEAD} if architecture.tie_word_embeddings else set()
+    parameters = dict(stock_model(stock_config, init_empty_weights()).named_parameters())
+    tied = {HEAD} if stock_config.tie_word_embeddings else set()
     return {name: tuple(parameter.shape) for name, parameter in parameters.items() if name not in tied}
 
 
-def stock_model(architecture: PreTrainedConfig, placement: AbstractContextManager) -> PreTrainedModel:
+def stock_model(stock_config: PreTrainedConfig, placement: AbstractContextManager) -> PreTrainedModel:
     """Uninitialised; `placement` decides where its parameters live."""
     # Imported before `placement` is entered: DeepSpeed's would undo the decorators of classes defined inside it.
-    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(architecture)]
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(stock_config)]
     with placement, no_init_weights():
-        return model_class(architecture)
+        return model_class(stock_config)
 
 
-def meta_model(architecture: PreTrainedConfig, config: Config, fast_paths: Collection[str] = ()) -> PackedModel:
+def meta_model(blueprint: Blueprint) -> PackedModel:
     """Parameters are on the meta device, in the dtypes that they will be stored in."""
     with init_empty_weights():
-        model = packed_model(stock_model(architecture, nullcontext()), config, fast_paths)
+        model = packed_model(stock_model(blueprint.stock_config, nullcontext()), blueprint)
     for parameter in model.parameters():
         if parameter.is_floating_point():
-            parameter.data = parameter.to(master_dtype(config) if parameter.requires_grad else compute_dtype(config))
+            dtype = blueprint.master_dtype if parameter.requires_grad else blueprint.compute_dtype
+            parameter.data = parameter.to(dtype)
     model.tie()
     return model
 
 
-def packed_model(stock: PreTrainedModel, config: Config, fast_paths: Collection[str]) -> PackedModel:
-    if config.method.adapters:
-        add_adapters(stock, config, fast_paths)
-    if "fused_norm" in fast_paths:
-        fuse_norms(stock.model)
-    if "flash_attention_3" in fast_paths:
+def packed_model(stock: PreTrainedModel, blueprint: Blueprint) -> PackedModel:
+    if blueprint.config.method.adapters:
+        add_adapters(stock, blueprint)
+    if "fused_norm" in blueprint.fast_paths:
+        fuse_norms(stock, blueprint.architecture.paths.norm)
+    if "flash_attention_3" in blueprint.fast_paths:
         activate_flash_attention_impl("FA3")
-    model = PackedModel(stock, config, fast_paths)
-    use_best_product(model, config)
+    model = PackedModel(stock, blueprint)
+    tune_for_this_cpu(model, blueprint)
     return model
 
 

@@ -13,14 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.config import Config
-from shardwise.model.batch import Batch
+from shardwise.model.batch import Batch, own_part
 from shardwise.model.compare import Results, fault_of, random_like
-from shardwise.model.loss import CHUNK_LABELS, Softmax, softmax_in_place
-from shardwise.model.matmul import own_part
+from shardwise.model.loss import Softmax, softmax_in_place
 from shardwise.model.packed import PackedModel
-from shardwise.model.precision import compute_dtype
-from shardwise.model.private import CompileError, compile_whole, let_vary, start_compiler
+from shardwise.private import CompileError, compile_whole, let_vary, start_compiler
+from shardwise.spec.layout import Layout
+from shardwise.spec.tables import LOSS_CHUNK_LABELS
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +27,12 @@ log = logging.getLogger(__name__)
 class Compiler:
     """Nothing runs compiled until `checking` has seen a forward pass, and `start` is called."""
 
-    def __init__(self, model: PackedModel, config: Config) -> None:
+    def __init__(self, model: PackedModel, layout: Layout) -> None:
         start_compiler()
-        self._model, self._dtype, self._shares = model, compute_dtype(config), config.compute.share_prefixes
+        self._model, self._dtype, self._shares = model, model.compute_dtype, layout.share_prefixes
         self._layer = compile_whole(_stock_forward)
         self._log_sums, self._gradient = compile_whole(_log_sums), compile_whole(_gradient)
-        self._layers = [layer for layer in model.model.layers if hasattr(layer, "self_attn")]
+        self._layers = model.own_layers()
         self._has_failed = False
 
     @contextmanager
@@ -60,7 +59,8 @@ class Compiler:
             if fault := fault_of(*ways, self._dtype):
                 faults.append(fault)
 
-        firsts = {getattr(layer.self_attn, "sliding_window", None): layer for layer in reversed(self._layers)}
+        kinds = self._model.architecture.layers
+        firsts = {kinds[number]: layer for number, layer in reversed(self._layers.items())}
         for layer in firsts.values():
             layer.forward = partial(check_layer, layer)
         self._use_softmax(check_softmax)
@@ -69,7 +69,7 @@ class Compiler:
             del layer.forward
 
     def start(self) -> None:
-        for layer in self._layers:
+        for layer in self._layers.values():
             layer.forward = partial(self._forward, layer)
         self._use_softmax(partial(self._or_eagerly, self._softmax, softmax_in_place))
 
@@ -137,7 +137,7 @@ def _layer_results(way: Callable[..., Tensor], layer: nn.Module, hidden: Tensor,
 
 def _softmax_results(softmax: Softmax, first: Tensor) -> Results:
     """For a whole chunk, since the compiler tunes for the size that it sees first."""
-    rows = torch.arange(CHUNK_LABELS, device=first.device)
+    rows = torch.arange(LOSS_CHUNK_LABELS, device=first.device)
     log_sums, gradient = softmax(first[rows % len(first)], rows * 37 % (first.shape[1] + 1) - 1, lambda own: own)
     return [log_sums], [gradient]
 

@@ -13,32 +13,28 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 from torch.nn.attention import activate_flash_attention_impl, restore_flash_attention_impl
-from transformers import PreTrainedConfig
 
-from shardwise.config import Config
 from shardwise.data.packing import micro_batch
 from shardwise.data.store import NO_LABEL, TokenSequence
 from shardwise.model import loss
 from shardwise.model.adapters import fuse_adapter
 from shardwise.model.attention import Kernel, flash_kernel, plain_kernel
 from shardwise.model.batch import Batch
+from shardwise.model.blueprint import Blueprint
 from shardwise.model.build import stock_model
 from shardwise.model.compare import Results, fault_of, random_like
 from shardwise.model.norm import FusedNorm
-from shardwise.model.precision import compute_dtype, master_dtype
 from shardwise.model.quantised import NF4, Blocks, FourBit, dequantise, quantise
 
 _ROWS, _WIDTH = 50, 64
 
 
-def find_faults(architecture: PreTrainedConfig, config: Config, device: torch.device) -> dict[str, str | None]:
+def find_faults(blueprint: Blueprint, device: torch.device) -> dict[str, str | None]:
     """By name, for each fast path that applies: why it cannot be used, or None."""
-    decoder, dtype, compute = (
-        stock_model(architecture, init_empty_weights()).model,
-        compute_dtype(config),
-        config.compute,
-    )
-    attention, faults = decoder.layers[0].self_attn, dict[str, str | None]()
+    config, layout, paths = blueprint.config, blueprint.layout, blueprint.architecture.paths
+    dtype, master = blueprint.compute_dtype, blueprint.master_dtype
+    stock = stock_model(blueprint.stock_config, init_empty_weights())
+    attention, faults = stock.get_submodule(f"{paths.layers}.0.{paths.attention}"), dict[str, str | None]()
 
     def check(name: str, results: Callable[[bool], Results], dtype: torch.dtype = dtype) -> None:
         faults[name] = fault_of(partial(results, True), partial(results, False), dtype)
@@ -47,20 +43,20 @@ def find_faults(architecture: PreTrainedConfig, config: Config, device: torch.de
         faults["flash_attention"] = attention_fault(flash_kernel, device, dtype, attention.head_dim)
         if find_spec("flash_attn_interface") and torch.cuda.get_device_capability(device)[0] == 9:
             faults["flash_attention_3"] = attention_fault(flash_kernel, device, dtype, attention.head_dim, "FA3")
-    check("fused_norm", partial(_norm_results, decoder.norm, device, dtype))
+    check("fused_norm", partial(_norm_results, stock.get_submodule(paths.norm), device, dtype))
     if config.method.adapters:
         check("fused_adapter", partial(_adapter_results, config.method.rank, device, dtype))
-    if config.method.name == "qlora":
-        forms = {FourBit(*form) for form in getattr(architecture, "four_bit_weights", {}).values()} or {NF4}
+    if config.method.spec.quantised:
+        forms = {FourBit(*form) for form in getattr(stock.config, "four_bit_weights", {}).values()} or {NF4}
         check("fused_dequantise", partial(_dequantise_results, sorted(forms), device, dtype))
-    if compute.fused_loss:
-        check("fused_loss", partial(_loss_results, {"fused_loss"}, config, device))
+    if layout.fused_loss:
+        check("fused_loss", partial(_loss_results, {"fused_loss"}, dtype, device))
     # On a CPU, torch has no 16-bit product with an fp32 result, and oneDNN none that adds to one.
-    if compute.fused_loss and not faults["fused_loss"] and device.type == "cuda" and not config.method.adapters:
-        check("fused_head_gradient", partial(_loss_results, {"fused_loss", "fused_head_gradient"}, config, device))
-    if compute.fused_optimizer:
-        where = device if config.offload.name == "none" else torch.device("cpu")
-        check("fused_optimizer", partial(_optimizer_results, where, master_dtype(config)), master_dtype(config))
+    if layout.fused_loss and not faults["fused_loss"] and device.type == "cuda" and not config.method.adapters:
+        check("fused_head_gradient", partial(_loss_results, {"fused_loss", "fused_head_gradient"}, dtype, device))
+    if layout.fused_optimizer:
+        where = torch.device("cpu") if layout.offloads else device
+        check("fused_optimizer", partial(_optimizer_results, where, master), master)
     return faults
 
 
@@ -129,12 +125,13 @@ def _dequantise_results(forms: list[FourBit], device: torch.device, dtype: torch
     return [[unpacked(form)] for form in forms]
 
 
-def _loss_results(fast_paths: set[str], config: Config, device: torch.device, fast: bool) -> Results:
+def _loss_results(fast_paths: set[str], dtype: torch.dtype, device: torch.device, fast: bool) -> Results:
     """Of two chunks."""
-    labels = torch.arange(loss.CHUNK_LABELS + 3, device=device) % (_ROWS + 1)
-    hidden, weight = _random(device, compute_dtype(config), (len(labels), _WIDTH), (_ROWS, _WIDTH))
-    head = loss.LossHead(nn.Parameter(weight / _WIDTH**0.5), config, fast_paths if fast else ())
-    return _with_gradients(head(hidden, labels.where(labels < _ROWS, NO_LABEL)), [hidden, head.weight])
+    labels = torch.arange(loss.LOSS_CHUNK_LABELS + 3, device=device) % (_ROWS + 1)
+    hidden, weight = _random(device, dtype, (len(labels), _WIDTH), (_ROWS, _WIDTH))
+    head = loss.LossHead(nn.Parameter(weight / _WIDTH**0.5), dtype, fast_paths if fast else ())
+    weights = (labels < _ROWS) * (1 + labels % 2.0)
+    return _with_gradients(head(hidden, labels.where(labels < _ROWS, NO_LABEL), weights), [hidden, head.weight])
 
 
 def _optimizer_results(device: torch.device, dtype: torch.dtype, fast: bool) -> Results:

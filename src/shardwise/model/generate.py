@@ -7,25 +7,25 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig, TextStreamer
 
-from shardwise.data.chat import prompt_ids
 from shardwise.data.model_files import load_tokenizer
-from shardwise.model.build import parameter_shapes, read_architecture
+from shardwise.data.template import prompt_ids
+from shardwise.model.build import parameter_shapes, read_stock_config
 from shardwise.model.weights import ModelWeights
 
 
-class Speaker:
+class TextGenerator:
     """`skeleton` holds the tokenizer and the generation config that the run trained for."""
 
     def __init__(self, weights: Path, skeleton: Path, adapter: Path | None = None, qlora: bool = False) -> None:
         self.tokenizer, self._generation = load_tokenizer(skeleton), GenerationConfig.from_pretrained(skeleton)
-        architecture = read_architecture(weights, skeleton if adapter else None, attention=None)
+        stock_config = read_stock_config(weights, skeleton if adapter else None, attention=None)
         on_gpu, stored = torch.cuda.is_available(), ModelWeights(weights)
-        dtype = (architecture.dtype or torch.bfloat16) if on_gpu else torch.float32
+        dtype = (stock_config.dtype or torch.bfloat16) if on_gpu else torch.float32
         state = {
-            name: stored.frozen(name, shape, dtype, qlora) for name, shape in parameter_shapes(architecture).items()
+            name: stored.frozen(name, shape, dtype, qlora) for name, shape in parameter_shapes(stock_config).items()
         }
-        self.model = MODEL_FOR_CAUSAL_LM_MAPPING[type(architecture)].from_pretrained(
-            None, config=architecture, state_dict=state, dtype=dtype, device_map="auto" if on_gpu else None
+        self.model = MODEL_FOR_CAUSAL_LM_MAPPING[type(stock_config)].from_pretrained(
+            None, config=stock_config, state_dict=state, dtype=dtype, device_map="auto" if on_gpu else None
         )
         self.model.generation_config = GenerationConfig()  # its values would fill in whatever `reply` leaves unset
         if adapter:

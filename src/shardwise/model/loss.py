@@ -8,12 +8,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear
 
-from shardwise.config import Config
 from shardwise.data.store import NO_LABEL
-from shardwise.model.matmul import best_product, own_part
-from shardwise.model.precision import compute_dtype
-
-CHUNK_LABELS = 1024
+from shardwise.model.batch import own_part
+from shardwise.spec.tables import LOSS_CHUNK_LABELS
 
 # From logits, each row's target column or -1, and what turns this rank's log-sums into the whole vocabulary's.
 # It gives those log-sums and the logits' gradient, and may overwrite the logits.
@@ -23,22 +20,26 @@ Softmax = Callable[[Tensor, Tensor, Callable[[Tensor], Tensor]], tuple[Tensor, T
 class LossHead(nn.Module):
     """Stands in for `lm_head`. It is called once per micro-batch, so every rank gathers its weight equally often."""
 
-    def __init__(self, weight: nn.Parameter, config: Config, fast_paths: Collection[str]) -> None:
+    def __init__(self, weight: nn.Parameter, compute_dtype: torch.dtype, fast_paths: Collection[str]) -> None:
         super().__init__()
         self.weight = weight
-        self.compute_dtype, self.product = compute_dtype(config), best_product(config)
+        self.compute_dtype = compute_dtype
+        self.product: Callable[[Tensor, Tensor], Tensor] = linear
         self.fused, self.fused_gradient = "fused_loss" in fast_paths, "fused_head_gradient" in fast_paths
         self.softmax: Softmax = softmax_in_place
         # Under tensor parallelism: the ranks that split the vocabulary, and this one's first token.
         self.group: dist.ProcessGroup | None = None
         self.first_token = 0
 
-    def forward(self, hidden: Tensor, labels: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+        """The weighted sum of the labels' losses; without gradients, each one's. A missing label has weight 0."""
+        training = torch.is_grad_enabled()
         if not self.fused and self.group is None:
-            return cross_entropy(linear(hidden, self.weight).float(), labels, ignore_index=NO_LABEL, reduction="sum")
+            losses = cross_entropy(linear(hidden, self.weight).float(), labels, ignore_index=NO_LABEL, reduction="none")
+            return (losses * weights).sum() if training else losses * weights
         with torch.autocast(hidden.device.type, enabled=False):
             hidden = hidden.to(self.compute_dtype)
-            return _ChunkedLoss.apply(hidden, own_part(self.weight), labels, self, torch.is_grad_enabled())
+            return _ChunkedLoss.apply(hidden, own_part(self.weight), labels, weights, self, training)
 
     def add_product(self, total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
         """`total + left @ right`, in fp32 and in place."""
@@ -55,30 +56,33 @@ class _ChunkedLoss(torch.autograd.Function):
     """Takes the gradients while a chunk's logits are at hand, so that logits are neither kept nor recomputed."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, head: LossHead, training: bool) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, weights: Tensor, head: LossHead, training: bool
+    ) -> Tensor:
         wants_hidden, wants_weight = (training and wanted for wanted in ctx.needs_input_grad[:2])
         weight = weight.to(hidden.dtype)
-        loss = hidden.new_zeros((), dtype=torch.float32)
-        hidden_grads, weight_grad = [], None
-        chunks = -(-len(labels) // CHUNK_LABELS) if head.fused else 1
-        for rows, targets in zip(hidden.chunk(chunks), labels.chunk(chunks), strict=True):
-            labelled = (targets != NO_LABEL)[:, None]
+        weighted, hidden_grads, weight_grad = [], [], None
+        chunks = -(-len(labels) // LOSS_CHUNK_LABELS) if head.fused else 1
+        for rows, targets, shares in zip(
+            hidden.chunk(chunks), labels.chunk(chunks), weights.chunk(chunks), strict=True
+        ):
+            by_row = shares.to(rows.dtype)[:, None]
             losses, logit_grad = _cross_entropy(head.product(rows, weight), targets, head)
-            loss += (losses * labelled[:, 0]).sum()
+            weighted.append(losses * shares)
             if wants_hidden:
-                hidden_grads.append(head.product(logit_grad, weight.T) * labelled)
+                hidden_grads.append(head.product(logit_grad, weight.T) * by_row)
             if wants_weight:
-                weight_grad = head.add_product(weight_grad, logit_grad.T, rows * labelled)
+                weight_grad = head.add_product(weight_grad, logit_grad.T, rows * by_row)
             del logit_grad
         ctx.grads = torch.cat(hidden_grads) if wants_hidden else None, weight_grad
         if wants_hidden and head.group:
             dist.all_reduce(ctx.grads[0], group=head.group)
-        return loss
+        return torch.cat(weighted).sum() if training else torch.cat(weighted)
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None
-        return *(None if grad is None else grad.mul_(scale) for grad in grads), None, None, None
+        return *(None if grad is None else grad.mul_(scale) for grad in grads), None, None, None, None
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor, head: LossHead) -> tuple[Tensor, Tensor]:

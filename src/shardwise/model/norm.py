@@ -19,8 +19,9 @@ class FusedNorm(nn.Module):
             return rms_norm(hidden.to(dtype), hidden.shape[-1:], self.weight.to(dtype), self.epsilon)
 
 
-def fuse_norms(decoder: Any) -> None:
-    stock = type(decoder.norm)
-    for name, module in list(decoder.named_modules()):
+def fuse_norms(model: nn.Module, final_norm: str) -> None:
+    """Replaces all those of the final norm's class."""
+    stock = type(model.get_submodule(final_norm))
+    for name, module in list(model.named_modules()):
         if type(module) is stock:
-            decoder.set_submodule(name, FusedNorm(module))
+            model.set_submodule(name, FusedNorm(module))

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from shardwise.spec.tables import NF4_BLOCK
+
 _BLOCKS_AT_ONCE = 2**18  # bounds the fp32 copies
 
 
@@ -24,7 +26,7 @@ class FourBit(NamedTuple):
         return cls(state["quant_type"], state["blocksize"])
 
 
-NF4 = FourBit("nf4", 64)
+NF4 = FourBit("nf4", NF4_BLOCK)
 
 
 class Blocks(NamedTuple):

@@ -8,33 +8,35 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 from shardwise.compat import is_compiling
-from shardwise.config import Config
+from shardwise.model.blueprint import Blueprint
 from shardwise.model.packed import PackedModel
-from shardwise.model.private import TorchDispatchMode
-from shardwise.plan.layout import kept_projections
 
 _PRODUCTS = ("mm", "addmm", "_linear_pointwise", "quantised_product")
 
 _current_pass: ContextVar["_Pass | None"] = ContextVar("pass", default=None)
 
 
-def enable_recomputation(model: PackedModel, config: Config) -> None:
+def enable_recomputation(model: PackedModel, blueprint: Blueprint) -> None:
     """After the layers have been split, and before attention is spread over ranks."""
-    if config.compute.gradient_checkpointing == "none":
+    layout, method, decoder = blueprint.layout, blueprint.config.method, model.part("decoder")
+    if not layout.recomputes:
         return
     options: dict[str, Any] = {"use_reentrant": False}
-    if config.compute.gradient_checkpointing == "selective":
-        options["context_fn"] = partial(_contexts, config.method.rank if config.method.adapters else 0)
+    if layout.checkpointing == "selective":
+        options["context_fn"] = partial(_contexts, method.rank if method.adapters else 0)
         model.kernel = partial(_keeping, model.kernel)
-        for name, module in model.model.layers.named_modules():
-            if name.rpartition(".")[2] in kept_projections(config):
+        kept = model.architecture.layer.kept_projections(layout.tensor)
+        for path, projection in model.architecture.projections.items():
+            if projection in kept:
+                module: Any = model.get_submodule(path)
                 base = getattr(module, "base_layer", module)  # an adapter's products are nearly free to repeat
                 base.__class__ = _keeping_class(base.__class__)
-    model.model.activation_checkpointing_enable(options)
-    model.model.disable_input_require_grads()  # only reentrant checkpointing needs it
+    decoder.activation_checkpointing_enable(options)
+    decoder.disable_input_require_grads()  # only reentrant checkpointing needs it
 
 
 def _contexts(adapter_rank: int) -> Any:

@@ -6,14 +6,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from shardwise.data.model_files import read_model_json
 from shardwise.errors import UserError
 from shardwise.model.adapters import initial_adapter
-from shardwise.model.check import find_parts
 from shardwise.model.quantised import NF4, Blocks, FourBit, dequantise, quantise, scaled
 from shardwise.model.tensorfiles import TensorFiles, is_finite
+from shardwise.spec.families import architecture_from
+from shardwise.stored.check import find_parts
 from shardwise.stored.quantisation import FP8, four_bit_state, fp8_block, fp8_scale, read_scheme
-from shardwise.stored.tensors import FLOATS, weight_files
+from shardwise.stored.tensors import FLOATS, read_model_json, weight_files
 
 _CPU = torch.device("cpu")
 
@@ -24,11 +24,11 @@ class ModelWeights:
     def __init__(self, folder: Path) -> None:
         self._folder, self._files = folder, TensorFiles(weight_files(folder))
         settings = read_model_json(folder / "config.json")
-        self._scheme, self._tied = read_scheme(settings, str(folder)), bool(settings.get("tie_word_embeddings"))
+        self._scheme, self._architecture = read_scheme(settings, str(folder)), architecture_from(settings, str(folder))
         self._is_four_bit = any(four_bit_state(self._files.stored, name) for name in self._files)
 
     def get(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        parts = find_parts(self._files.stored, name, shape, self._tied)
+        parts = find_parts(self._files.stored, name, shape, self._architecture)
         tensors = [self._floats(part) for part in parts]
         for (part, needed), tensor in zip(parts.items(), tensors, strict=True):
             if (found := tuple(tensor.shape)) != needed:
@@ -49,7 +49,7 @@ class ModelWeights:
 
     def frozen(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, qlora: bool) -> Tensor:
         """As adapters were trained against it: rounded, or quantised."""
-        if qlora and name.endswith("_proj.weight") and not self._is_four_bit:
+        if qlora and name.removesuffix(".weight") in self._architecture.projections and not self._is_four_bit:
             return dequantise(self.blocks(name), shape, dtype)
         return self.get(name, shape).to(dtype)
 

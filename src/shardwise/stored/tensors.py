@@ -5,17 +5,17 @@ import math
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
 from shardwise.errors import UserError
+from shardwise.spec.architecture import EMBEDDING, HEAD
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}  # as numpy reads them; it has no bfloat16
 
 _COMPARED_ROWS = 1024
@@ -95,3 +95,12 @@ def _differ(one: StoredTensor, other: StoredTensor) -> bool:
         return False
     blocks = (slice(start, start + _COMPARED_ROWS) for start in range(0, one.shape[0], _COMPARED_ROWS))
     return any((one.rows(block) != other.rows(block)).any() for block in blocks)
+
+
+def read_model_json(path: Path) -> dict[str, Any]:
+    try:
+        if not isinstance(settings := json.loads(path.read_bytes()), dict):
+            raise ValueError("it is not a JSON object")
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} cannot be read ({error}). Download or save the model again.") from None
+    return settings

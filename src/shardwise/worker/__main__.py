@@ -2,7 +2,7 @@ import gc
 import sys
 from pathlib import Path
 
-from shardwise.worker.signals import StopSignal
+from shardwise.worker.stopping import StopSignal
 
 # Before torch, whose import takes seconds in which a signal would otherwise kill the rank.
 stop_signal = StopSignal()

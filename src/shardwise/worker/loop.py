@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from shardwise.engines.base import NotFiniteError
+from shardwise.run.lifecycle import Reason
 from shardwise.worker.trainer import StepResult, Trainer
 
 
@@ -20,9 +21,9 @@ class Observer:
 
 
 def train(
-    trainer: Trainer, done: int, observers: Sequence[Observer], stop_reason: Callable[[int], str | None]
-) -> tuple[int, str]:
-    """Continues after step `done`. Returns the last step and why it was the last."""
+    trainer: Trainer, done: int, observers: Sequence[Observer], stop_reason: Callable[[int], Reason | None]
+) -> Reason:
+    """Continues after step `done`. Returns why the launch ends."""
     reason = None
     while done < trainer.steps.total and not (reason := stop_reason(done)):
         for observer in observers:
@@ -36,7 +37,7 @@ def train(
             observer.after_step(result)
         done += 1
     _end(observers, done)
-    return done, reason or "finished"
+    return reason or Reason.FINISHED
 
 
 def _end(observers: Sequence[Observer], step: int) -> None:

@@ -1,6 +1,5 @@
-"""A rank's life: connect, take the run folder, train, and report a failure once."""
+"""A rank's life: connect, take the run folder, train, and leave a record of how it ended."""
 
-import json
 import logging
 import os
 import shutil
@@ -17,28 +16,40 @@ import transformers
 
 from shardwise.engines.zero.nvme import check_nvme
 from shardwise.engines.zero.settings import swap_folder
-from shardwise.errors import PEER_DIED_EXIT_CODE, RunError, UserError, out_of_memory_cause, out_of_memory_message
-from shardwise.plan.shape import shape_from_config
-from shardwise.rundir.folder import RunFolder
-from shardwise.rundir.lock import TOKEN_VARIABLE, RunLock
-from shardwise.rundir.log import LogFormatter
-from shardwise.rundir.report import write_report
+from shardwise.errors import (
+    PEER_DIED_EXIT_CODE,
+    RunError,
+    UserError,
+    first_line,
+    out_of_memory_cause,
+    out_of_memory_message,
+)
+from shardwise.planner.limits import layout_of
+from shardwise.report import write_report
+from shardwise.run.folder import RunFolder
+from shardwise.run.launch_notes import LAUNCH_VARIABLE, LaunchNotes
+from shardwise.run.lifecycle import Exit, Facts, Reason, judge
+from shardwise.run.lock import TOKEN_VARIABLE, RunLock
+from shardwise.run.log import log_to_stdout
+from shardwise.stored.describe import folder_architecture
 from shardwise.worker import session
 from shardwise.worker.allocator import tune_allocator
-from shardwise.worker.job import Job
+from shardwise.worker.connect import Worker, connect
 from shardwise.worker.lifeline import Lifeline
-from shardwise.worker.network import connect
-from shardwise.worker.signals import StopSignal
+from shardwise.worker.stopping import StopSignal
 
 log = logging.getLogger(__name__)
 
+# gloo's and NCCL's words for it.
 _PEER_DIED = ("gloo/transport", "Connection closed by peer", "Connection reset by peer", "remote process exited")
 
 
 def main(path: Path, signal: StopSignal) -> None:
     rank = int(os.environ.get("RANK", "0"))
     _set_up_logging(rank)
-    folder, job = RunFolder(path), None
+    folder, notes, worker = RunFolder(path), LaunchNotes.of(path), None
+    # The first release's run.sh starts no supervisor, so there rank 0 does what it can of that work.
+    stands_in = rank == 0 and LAUNCH_VARIABLE not in os.environ
     with ExitStack() as cleanup:
         try:
             config = folder.config()
@@ -48,53 +59,51 @@ def main(path: Path, signal: StopSignal) -> None:
             lock = RunLock(path, os.environ.get(TOKEN_VARIABLE))
             if ranks.is_main:
                 cleanup.enter_context(lock.held())
-            job = Job(config, ranks, folder, RunLock(path, ranks.gather(lock.token)[0]))
+            if stands_in:
+                notes.open_unless_announced(len(folder.state().launches))
+            worker = Worker(config, ranks, folder, RunLock(path, ranks.gather(lock.token)[0]), notes)
             tune_allocator(config, ranks.device)
             if (swap := swap_folder(config)) and os.environ.get("LOCAL_RANK") == "0":
                 cleanup.callback(shutil.rmtree, swap, ignore_errors=True)
-                check_nvme(config, shape_from_config(json.loads((folder.skeleton / "config.json").read_bytes()), ""))
-
-            reason = session.train(job, signal)
+                architecture = folder_architecture(folder.skeleton, config.model.name)
+                check_nvme(config, layout_of(config, architecture), architecture)
+            reason = session.train(worker, signal)
             lifeline.release()
             dist.destroy_process_group()
-            if reason and ranks.is_main:
-                session.conclude(job, reason)
+            if ranks.is_main:
+                session.finish(worker, reason)
             code = 0
         except Exception as error:
-            code = _report(error, rank, job)
+            code = report_failure(error, rank, notes)
+        if stands_in and worker and code != PEER_DIED_EXIT_CODE:
+            with suppress(OSError, UserError, RunError):
+                worker.record.ended(judge(Facts(notes.exits())), notes.start().launches_before)
+                write_report(folder)
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)  # threads that wait on a dead peer would keep the interpreter from ending
 
 
-def _report(error: Exception, rank: int, job: Job | None) -> int:
+def report_failure(error: Exception, rank: int, notes: LaunchNotes) -> int:
     """Returns the exit code."""
     is_explained = isinstance(error, (UserError, RunError))
     if not is_explained:
         traceback.print_exc()
-    out_of_memory = out_of_memory_cause(error)
-    lost_a_peer = any(sign in str(error) for sign in _PEER_DIED) and "Timed out" not in str(error)
-    if lost_a_peer and not is_explained and not out_of_memory:
+    if cause := out_of_memory_cause(error):
+        reason, message = Reason.OUT_OF_MEMORY, out_of_memory_message(f"Rank {rank}", cause)
+    elif is_explained:
+        reason, message = Reason.ERROR, str(error)
+    elif any(sign in str(error) for sign in _PEER_DIED) and "Timed out" not in str(error):
         return PEER_DIED_EXIT_CODE  # the rank that died has the real error
-    first_line = next(iter(str(error).splitlines()), "")
-    message = str(error) if is_explained else f"{type(error).__name__} on rank {rank}: {first_line}"
-    if out_of_memory:
-        message = out_of_memory_message(f"Rank {rank}", out_of_memory)
+    else:
+        reason, message = Reason.ERROR, f"{type(error).__name__} on rank {rank}: {first_line(error)}"
+    notes.write_exits(f"failed-rank-{rank}", Exit(rank, reason, message, is_explained))
     log.error(message)
-    with suppress(OSError, UserError):  # the disk may be what failed
-        if job and job.lock.is_ours() and job.folder.state().state != "failed":
-            job.folder.record_end("failed", "out_of_memory" if out_of_memory else "error", message)
-            write_report(job.folder)
     return 1
 
 
 def _set_up_logging(rank: int) -> None:
-    handler = logging.StreamHandler(sys.stdout)
-    handler.setFormatter(LogFormatter())
-    logger = logging.getLogger("shardwise")
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO if rank == 0 else logging.ERROR)
-    logger.propagate = False
+    log_to_stdout(logging.INFO if rank == 0 else logging.ERROR)
     transformers.logging.disable_progress_bar()
     warnings.showwarning = _once_each(warnings.showwarning)
     warnings.filterwarnings("ignore", category=FutureWarning, append=True)  # one library's word to another

@@ -1,24 +1,30 @@
 """One step, and one evaluation: from the examples' numbers to the engine."""
 
+import math
 import time
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
-from shardwise.config import Config
-from shardwise.data.packing import Group, MicroBatch, computed_tokens, label_count, micro_batch, pack
+from shardwise.config.schema.learning import Optim
+from shardwise.data.packing import Group, MicroBatch, computed_tokens, label_count, micro_batch, micro_batches, pack
 from shardwise.data.steps import Steps
-from shardwise.data.store import TokenData, TokenStore
+from shardwise.data.store import Example, TokenData, TokenStore
 from shardwise.engines.base import Engine, NotFiniteError
-from shardwise.worker.schedule import learning_rate
-from shardwise.worker.stopwatch import ForwardWatch
+from shardwise.objectives import Objective
 
 _EVAL_EXAMPLES_PER_REPLICA = 64
 _MOST_NAMED_ROWS = 64
 
-Packed = tuple[list[Group], list[MicroBatch]]  # every replica's groups, and this replica's micro-batches
+
+@dataclass(frozen=True)
+class _Packed:
+    examples: list[Example]
+    groups: list[Group]  # of every replica
+    batches: list[MicroBatch]  # of this one
 
 
 @dataclass(frozen=True)
@@ -39,12 +45,12 @@ class StepResult:
 
 
 class Trainer:
-    def __init__(self, config: Config, engine: Engine, data: TokenData) -> None:
-        self.config, self.engine, self.data = config, engine, data
-        self.steps = Steps(len(data.train), config.train)
-        self._share = config.compute.share_prefixes
-        self._forward = ForwardWatch(engine.model, engine.ranks.device)
-        self._packed_ahead: dict[int, Packed] = {}
+    def __init__(self, engine: Engine, objective: Objective, data: TokenData) -> None:
+        self.config, self.engine, self.objective, self.data = engine.config, engine, objective, data
+        self.steps = Steps(len(data.train), self.config.train)
+        self._share = engine.layout.share_prefixes
+        self._forward = _ForwardTimer(engine.model, engine.ranks.device)
+        self._packed_ahead: dict[int, _Packed] = {}
         self._data_seconds = 0.0  # for which the device had nothing to do
 
     def step(self, step: int) -> StepResult:
@@ -52,46 +58,49 @@ class Trainer:
             return StepResult(step, skipped=True)
         started = time.perf_counter()
         self._forward.start()
-        groups, batches = self._packed_ahead.get(step) or self._packed(step)
-        label_tokens = sum(map(label_count, groups))
+        packed = self._packed_ahead.get(step) or self._packed(step)
         self._data_seconds = time.perf_counter() - started
+        weighing = self.objective.weigh(packed.examples, lambda: self.engine.sequence_losses(packed.batches))
+        batches, divisor = [batch.weighted(weighing.weights) for batch in packed.batches], weighing.divisor or 1
 
         # Seeded by the step, so that a checkpoint needs no generator state.
         torch.manual_seed(zlib.crc32(f"{self.config.train.seed}/{step}/{self.engine.dropout_stream}".encode()))
         lr = learning_rate(self.config.optim, step, self.steps.total)
         try:
-            loss, grad_norm = self.engine.train_step(batches, max(1, label_tokens), lr, lambda: self._pack_ahead(step))
+            summed, grad_norm = self.engine.train_step(batches, divisor, lr, lambda: self._pack_ahead(step))
         except NotFiniteError as error:
             raise NotFiniteError(f"{error} at step {step}. {self._way_past(step)}") from None
         if self.engine.ranks.device.type == "cuda":
             torch.cuda.synchronize()  # or the optimizer's time would be booked to the next step
         return StepResult(
             step=step,
-            loss=loss,
+            loss=(summed if weighing.summed_loss is None else weighing.summed_loss) / divisor,
             grad_norm=grad_norm,
             lr=lr,
-            groups=groups,
-            tokens=sum(len(sequence.tokens) for group in groups for sequence in group),
-            computed_tokens=sum(computed_tokens(group, self._share) for group in groups),
-            label_tokens=label_tokens,
+            groups=packed.groups,
+            tokens=sum(len(sequence.tokens) for group in packed.groups for sequence in group),
+            computed_tokens=sum(computed_tokens(group, self._share) for group in packed.groups),
+            label_tokens=sum(map(label_count, packed.groups)),
             seconds=time.perf_counter() - started,
             data_seconds=self._data_seconds,
-            ready_seconds=self._forward.seconds() if self.config.parallel.pipeline == 1 else None,
+            ready_seconds=self._forward.seconds() if self.engine.layout.pipeline == 1 else None,
             waited_seconds=self.engine.waited_seconds,
         )
 
     def evaluate(self, store: TokenStore, on_progress: Callable[[], None] = lambda: None) -> float:
-        loss, labels, size = 0.0, 0, _EVAL_EXAMPLES_PER_REPLICA * self.config.replicas
+        summed, divisor, size = 0.0, 0.0, _EVAL_EXAMPLES_PER_REPLICA * self.engine.layout.replicas
         for start in range(0, len(store), size):
-            groups, batches = self._micro_batches(store, range(start, min(start + size, len(store))))
-            loss += self.engine.evaluate(batches)
-            labels += sum(map(label_count, groups))
+            packed = self._micro_batches(store, range(start, min(start + size, len(store))))
+            losses = self.engine.sequence_losses(packed.batches)
+            weighing = self.objective.weigh(packed.examples, losses.copy)
+            summed += float(weighing.weights @ losses) if weighing.summed_loss is None else weighing.summed_loss
+            divisor += weighing.divisor
             on_progress()
-        return loss / max(1, labels)
+        return summed / (divisor or 1)
 
     def first_micro_batch(self, step: int) -> MicroBatch:
         """The largest of that step, which is never an idle replica's."""
-        groups, _ = self._packed(step)
+        groups = self._packed(step).groups
         return micro_batch(max(groups, key=lambda group: computed_tokens(group, self._share)), self._share)
 
     def _pack_ahead(self, step: int) -> None:
@@ -102,7 +111,7 @@ class Trainer:
             is_hidden = self.engine.ranks.device.type == "cuda" and not torch.cuda.current_stream().query()
             self._data_seconds += 0 if is_hidden else time.perf_counter() - started
 
-    def _packed(self, step: int) -> Packed:
+    def _packed(self, step: int) -> _Packed:
         return self._micro_batches(self.data.train, self.steps.examples(step))
 
     def _way_past(self, step: int) -> str:
@@ -119,8 +128,46 @@ class Trainer:
             "If the next step fails too, look for broken weights, or start again with a lower optim.lr."
         )
 
-    def _micro_batches(self, store: TokenStore, examples: Iterable[int]) -> Packed:
-        budget = int(self.config.compute.micro_tokens)
-        packed = pack(store.sequences(examples), self.config.replicas, budget, self._share)
-        own = [micro_batch(group, self._share) for group in packed[self.engine.replica]]
-        return [group for groups in packed for group in groups], own
+    def _micro_batches(self, store: TokenStore, numbers: Iterable[int]) -> _Packed:
+        layout, examples = self.engine.layout, [store[number] for number in numbers]
+        sequences = [sequence for example in examples for sequence in example]
+        by_replica = pack(sequences, layout.replicas, layout.micro_tokens, self._share)
+        own = micro_batches(by_replica[self.engine.replica], self._share, sequences)
+        return _Packed(examples, [group for groups in by_replica for group in groups], own)
+
+
+class _ForwardTimer:
+    """When this rank's last forward pass ended. On a GPU it records events, which make the host wait for nothing."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)] if device.type == "cuda" else []
+        self._times = [0.0, 0.0]
+        model.register_forward_hook(lambda *_: self._note(1))
+
+    def start(self) -> None:
+        self._note(0)
+        self._note(1)
+
+    def seconds(self) -> float:
+        """Since `start`. The device must have caught up."""
+        return self._events[0].elapsed_time(self._events[1]) / 1000 if self._events else self._times[1] - self._times[0]
+
+    def _note(self, which: int) -> None:
+        self._times[which] = time.perf_counter()
+        if self._events:
+            self._events[which].record()
+
+
+def learning_rate(optim: Optim, step: int, total_steps: int) -> float:
+    """Steps count from 1. The decay would reach 0 one step after the last, so no step is wasted."""
+    warmup = math.ceil(round(optim.warmup_ratio * total_steps, 6)) if optim.warmup_steps is None else optim.warmup_steps
+    if step <= warmup:
+        return optim.lr * step / warmup
+    progress = (step - warmup - 1) / (total_steps - warmup)
+    factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return optim.lr * factors[optim.schedule]
+
+
+def updates_until(step: int, skipped: Collection[int] | None) -> int:
+    """Adam's own count of steps."""
+    return step - sum(each <= step for each in skipped or ())

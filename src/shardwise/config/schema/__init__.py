@@ -13,10 +13,11 @@ from shardwise.config.schema.compute import Compute, Offload, Parallel, Strategy
 from shardwise.config.schema.data import Data
 from shardwise.config.schema.hardware import Hardware
 from shardwise.config.schema.learning import Method, Model, Optim, Train
-from shardwise.config.schema.run import Checkpoint, Eval, Monitor, Run
+from shardwise.config.schema.run import CheckpointSettings, Eval, Monitor, Run
 from shardwise.config.schema.types import Section
 from shardwise.config.text import flatten, nest
 from shardwise.errors import UserError
+from shardwise.spec.layout import Layout
 
 LEARNED_SECTIONS = ("model", "data", "method", "train", "optim")
 
@@ -33,7 +34,7 @@ class Config(Section):
     compute: Compute = Compute()
     cluster: Cluster = Cluster()
     hardware: Hardware = Hardware()
-    checkpoint: Checkpoint = Checkpoint()
+    checkpoint: CheckpointSettings = CheckpointSettings()
     eval: Eval = Eval()
     monitor: Monitor = Monitor()
     run: Run = Run()
@@ -60,12 +61,17 @@ class Config(Section):
         sections = {}
         for name, changed in nest(changes).items():
             section = getattr(self, name)
-            values = flatten(section.model_dump()) | flatten(changed)
+            values = flatten(section.model_dump(exclude_unset=True)) | flatten(changed)
             try:
                 sections[name] = section.model_validate(nest(values))
             except ValidationError as error:
                 raise UserError("\n".join(f"{name}.{text}" for text in explain(error, values).values())) from None
         return self.model_copy(update=sections)
+
+    def with_layout(self, layout: Layout) -> Self:
+        """The config that asks for just that layout, as a run's config.yaml does."""
+        changes = nest(layout.settings())
+        return self.model_copy(update={name: getattr(self, name).model_copy(update=changes[name]) for name in changes})
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.model_dump(), sort_keys=False, allow_unicode=True)

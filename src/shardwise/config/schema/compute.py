@@ -1,45 +1,31 @@
 """How it is computed. None of this changes what is learned."""
 
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from shardwise.config.schema.types import MOST_COUNT, LocalPath, Section
-
-StrategyName = Literal[
-    "auto",
-    "ddp",
-    "zero0",
-    "zero1",
-    "zero2",
-    "zero3",
-    "fsdp_full_shard",
-    "fsdp_shard_grad_op",
-    "fsdp_no_shard",
-    "fsdp_hybrid_shard",
-]
-OffloadName = Literal["none", "cpu_optimizer", "cpu", "nvme"]
-
-_FSDP_STAGES = {"fsdp_shard_grad_op": 2, "fsdp_full_shard": 3, "fsdp_hybrid_shard": 3}
+from shardwise.config.schema.types import MOST_COUNT, LocalPath, OffloadName, PrecisionName, Section, StrategyName
+from shardwise.spec.layout import AXES
+from shardwise.spec.tables import STRATEGIES, StrategySpec
 
 
 class Strategy(Section):
     name: StrategyName = Field("auto", description="How the training state is spread over the devices.")
 
     @property
-    def engine(self) -> Literal["ddp", "deepspeed", "mesh"]:
-        return "deepspeed" if self.name.startswith("zero") else "mesh" if self.name.startswith("fsdp") else "ddp"
+    def spec(self) -> StrategySpec | None:
+        """None while it is `auto`."""
+        return STRATEGIES.get(self.name)
 
-    @property
-    def stage(self) -> int:
-        """The ZeRO stage, or the one that an FSDP mode corresponds to."""
-        return int(self.name[-1]) if self.engine == "deepspeed" else _FSDP_STAGES.get(self.name, 0)
+
+Degree = Literal["auto"] | Annotated[int, Field(ge=1)]
 
 
 class Parallel(Section):
-    tensor: int = Field(1, ge=1, description="Devices that split each matrix.")
-    context: int = Field(1, ge=1, description="Devices that split each micro-batch's tokens.")
-    pipeline: int = Field(1, ge=1, description="Stages that split the layers.")
+    tensor: Degree = Field("auto", description="Devices that split each matrix.")
+    context: Degree = Field("auto", description="Devices that split each micro-batch's tokens.")
+    pipeline: Degree = Field("auto", description="Stages that split the layers.")
     schedule: Literal["auto", "layerwise", "gpipe", "1f1b", "interleaved"] = Field(
         "auto", description="The pipeline's schedule. `auto` takes the faster of `1f1b` and `interleaved`."
     )
@@ -48,9 +34,13 @@ class Parallel(Section):
     )
 
     @property
+    def degrees(self) -> dict[str, int]:
+        """By axis. One that is still `auto` counts as 1."""
+        return {axis: 1 if getattr(self, axis) == "auto" else getattr(self, axis) for axis in AXES}
+
+    @property
     def devices_per_replica(self) -> int:
-        """Devices that work together on one micro-batch."""
-        return self.tensor * self.context * self.pipeline
+        return math.prod(self.degrees.values())
 
 
 class Offload(Section):
@@ -63,7 +53,7 @@ def _checkpointing_switch(value: Any) -> Any:
 
 
 class Compute(Section):
-    precision: Literal["auto", "fp32", "bf16", "pure_bf16"] = Field(
+    precision: PrecisionName = Field(
         "auto", description="`bf16` keeps fp32 master weights, gradients and Adam state; `pure_bf16` does not."
     )
     micro_tokens: Literal["auto"] | Annotated[int, Field(gt=0, le=MOST_COUNT)] = Field(

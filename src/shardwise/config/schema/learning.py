@@ -4,9 +4,9 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from shardwise.config.schema.types import MOST_COUNT, LocalPath, Names, PathOrHubId, Section
-
-LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+from shardwise.config.schema.types import MOST_COUNT, LocalPath, MethodName, Names, PathOrHubId, Section
+from shardwise.spec.families import LORA_TARGETS
+from shardwise.spec.tables import METHODS, MethodSpec
 
 
 class Model(Section):
@@ -17,9 +17,7 @@ class Model(Section):
 
 
 class Method(Section):
-    name: Literal["full", "lora", "qlora"] = Field(
-        "full", description="Train every weight, low-rank adapters, or adapters on a 4-bit model."
-    )
+    name: MethodName = Field("full", description="Train every weight, low-rank adapters, or adapters on a 4-bit model.")
     rank: int = Field(16, ge=1, le=2**20, description="Rank of the adapters.")
     alpha: float | None = Field(None, gt=0, description="Adapters are scaled by alpha / rank. Default: twice the rank.")
     dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on the adapters' input.")
@@ -34,8 +32,12 @@ class Method(Section):
         return self
 
     @property
+    def spec(self) -> MethodSpec:
+        return METHODS[self.name]
+
+    @property
     def adapters(self) -> bool:
-        return self.name != "full"
+        return self.spec.adapters
 
     @property
     def lora_alpha(self) -> float:

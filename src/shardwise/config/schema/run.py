@@ -12,7 +12,7 @@ from shardwise.errors import UserError
 TRACKERS = ("tensorboard", "wandb", "mlflow")  # each is also the name of its module, and of its extra
 
 
-class Checkpoint(Section):
+class CheckpointSettings(Section):
     every_steps: int | None = Field(None, ge=1, description="Save after every this many steps.")
     every_minutes: float | None = Field(15.0, gt=0, description="Save when this long has passed; `null` for never.")
     keep: int = Field(2, ge=1, description="Whole checkpoints to keep.")

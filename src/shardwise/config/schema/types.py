@@ -3,13 +3,14 @@
 import glob
 import os
 import re
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
 from shardwise.config.brackets import QUOTE_THE_ITEMS, parse_brackets
 from shardwise.config.text import is_text
 from shardwise.files import typed_path
+from shardwise.spec.tables import METHODS, OFFLOAD_STRATEGIES, PRECISIONS, STRATEGIES
 
 MOST_COUNT = 10**15  # of steps, examples or tokens: a float still holds it exactly
 MOST_DEVICES_PER_NODE = 2**14
@@ -25,6 +26,10 @@ _SHELL_TEST = re.compile(
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    def __hash__(self) -> int:
+        """Also with a list in it, so that any section can be a cache's key."""
+        return hash(self.model_dump_json())
 
 
 def absolute(path: str) -> str:
@@ -80,3 +85,15 @@ Lines = Annotated[list[str], BeforeValidator(_lines)]
 ShellLines = Annotated[list[str], BeforeValidator(_shell_lines)]
 Names = Annotated[list[str], BeforeValidator(_names)]
 Variables = Annotated[dict[str, str], BeforeValidator(parse_brackets)]
+
+
+if TYPE_CHECKING:
+    StrategyName = str
+    OffloadName = str
+    PrecisionName = str
+    MethodName = str
+else:
+    StrategyName = Literal[("auto", *STRATEGIES)]
+    OffloadName = Literal[("none", *OFFLOAD_STRATEGIES)]
+    PrecisionName = Literal[("auto", *PRECISIONS)]
+    MethodName = Literal[tuple(METHODS)]

@@ -8,9 +8,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shardwise.data.formats.names import TOOLS
+from shardwise.data.formats.values import as_structure
 from shardwise.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Row, RowError
-from shardwise.data.shapes.names import TOOLS
-from shardwise.data.shapes.values import as_structure
 from shardwise.data.sources.json_rows import DECODER
 from shardwise.errors import UserError
 

@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from shardwise.config.schema.data import Columns
+from shardwise.data.formats import names
+from shardwise.data.formats.names import normalise
 from shardwise.data.rows import MAX_PYTHON_VALUES, TOO_DEEP, Notes, Row, RowError, excerpt
-from shardwise.data.shapes import names
-from shardwise.data.shapes.names import normalise
 from shardwise.data.sources.json_rows import DECODER
 from shardwise.errors import UserError
 

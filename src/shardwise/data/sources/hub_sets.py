@@ -8,10 +8,11 @@ from typing import Any
 
 from shardwise.assets import cache_folder
 from shardwise.data.sources import splits
-from shardwise.data.sources.locate import Located, Request
+from shardwise.data.sources.locate import Located
+from shardwise.data.sources.request import Request
 from shardwise.errors import UserError
 from shardwise.files import write_atomically
-from shardwise.hub import COMMIT
+from shardwise.stored.hub import COMMIT
 
 
 def downloaded(request: Request) -> Located | None:

@@ -10,10 +10,10 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
+from shardwise.data.formats.messages import is_message, is_only_a_message
+from shardwise.data.formats.values import holds_text
 from shardwise.data.rows import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Row, RowError, WrittenNumber, excerpt
-from shardwise.data.shapes.messages import is_message, is_only_a_message
-from shardwise.data.shapes.values import holds_text
-from shardwise.data.sources.decoding import TextFile
+from shardwise.data.sources.text_files import TextFile
 from shardwise.errors import UserError
 
 _BLOCK = 1 << 22

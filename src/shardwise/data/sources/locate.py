@@ -13,10 +13,10 @@ from pathlib import Path
 from shardwise.config.schema.data import Columns, Data
 from shardwise.data.rows import Notes, Row
 from shardwise.data.sources import splits
-from shardwise.data.sources.decoding import is_other_unicode
 from shardwise.data.sources.outputs import sort_out
 from shardwise.data.sources.read import format_by_name, is_arrow, read_rows
 from shardwise.data.sources.request import Request, requests
+from shardwise.data.sources.text_files import is_other_unicode
 from shardwise.errors import UserError, suggest
 
 __all__ = ["Located", "Request", "files_on_disk", "locate_on_disk", "requests"]

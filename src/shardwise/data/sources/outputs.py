@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from shardwise.assets import cache_folder
-from shardwise.rundir.folder import OWN_NAMES
+from shardwise.run.folder import OWN_NAMES
 
 _MODEL_FILE = re.compile(
     r"(adapter_|generation_|tokenizer_)?config\.json|(tokenizer|special_tokens_map|added_tokens|tekken|chat_template)"

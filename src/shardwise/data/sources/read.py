@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shardwise.config.schema.data import Columns
+from shardwise.data.formats.names import KNOWN_COLUMNS, normalise
 from shardwise.data.rows import Notes, Row, TextBlock
-from shardwise.data.shapes.names import KNOWN_COLUMNS, normalise
 from shardwise.data.sources.cells import CellReader
-from shardwise.data.sources.decoding import TextFile, first_bytes, open_text
+from shardwise.data.sources.delimited import read_table
 from shardwise.data.sources.json_rows import read_json
-from shardwise.data.sources.tables import read_table
+from shardwise.data.sources.text_files import TextFile, first_bytes, open_text
 from shardwise.errors import UserError
 
 _FORMATS = {

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.config.schema.data import Columns
+from shardwise.data.formats.names import KNOWN_COLUMNS, normalise
+from shardwise.data.formats.values import opened
 from shardwise.data.rows import Row
-from shardwise.data.shapes.names import KNOWN_COLUMNS, normalise
-from shardwise.data.shapes.values import opened
 from shardwise.data.sources.request import Request, requests
 from shardwise.errors import UserError
 

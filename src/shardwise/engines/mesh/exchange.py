@@ -1,6 +1,6 @@
 """The collectives inside a layer, as one operator: the compiler then calls the same code as an eager run.
 
-Each turns a rank's stretch of the tokens into all of them, or back, and the way back is its gradient. Stretches are
+Each turns a rank's shard of the tokens into all of them, or back, and the way back is its gradient. Shards are
 equally long, so the last ones end in padding. Tokens are the first dimension.
 """
 
@@ -32,10 +32,10 @@ def alone() -> Iterator[None]:
 
 
 @torch.library.custom_op("shardwise::all_tokens", mutates_args=())
-def all_tokens(stretch: Tensor, tokens: int, axis: str, size: int) -> Tensor:
-    """Tensor parallelism gathers [stretch, width]. Context parallelism trades [stretch, rank, ...] for its heads."""
-    sent = (stretch if axis == "tensor" else stretch.transpose(0, 1).flatten(0, 1)).contiguous()
-    whole = sent.new_empty(size * len(stretch), *sent.shape[1:])
+def all_tokens(shard: Tensor, tokens: int, axis: str, size: int) -> Tensor:
+    """Tensor parallelism gathers [shard, width]. Context parallelism trades [shard, rank, ...] for its heads."""
+    sent = (shard if axis == "tensor" else shard.transpose(0, 1).flatten(0, 1)).contiguous()
+    whole = sent.new_empty(size * len(shard), *sent.shape[1:])
     if _is_alone:
         whole.view(-1, *sent.shape).copy_(sent)
     else:
@@ -43,8 +43,8 @@ def all_tokens(stretch: Tensor, tokens: int, axis: str, size: int) -> Tensor:
     return whole[:tokens]
 
 
-@torch.library.custom_op("shardwise::own_stretch", mutates_args=())
-def own_stretch(whole: Tensor, length: int, axis: str, size: int) -> Tensor:
+@torch.library.custom_op("shardwise::own_shard", mutates_args=())
+def own_shard(whole: Tensor, length: int, axis: str, size: int) -> Tensor:
     """Tensor parallelism sums the ranks' terms. Context parallelism gets each rank's heads back."""
     missing = size * length - len(whole)
     sent = torch.cat([whole, whole.new_zeros(missing, *whole.shape[1:])]) if missing else whole.contiguous()
@@ -57,11 +57,11 @@ def own_stretch(whole: Tensor, length: int, axis: str, size: int) -> Tensor:
 
 
 @all_tokens.register_fake
-def _(stretch: Tensor, tokens: int, axis: str, size: int) -> Tensor:
-    return stretch.new_empty(tokens, *stretch.shape[1 if axis == "tensor" else 2 :])
+def _(shard: Tensor, tokens: int, axis: str, size: int) -> Tensor:
+    return shard.new_empty(tokens, *shard.shape[1 if axis == "tensor" else 2 :])
 
 
-@own_stretch.register_fake
+@own_shard.register_fake
 def _(whole: Tensor, length: int, axis: str, size: int) -> Tensor:
     return whole.new_empty(length, *([] if axis == "tensor" else [size]), *whole.shape[1:])
 
@@ -71,8 +71,8 @@ def _note_way_back(ctx: Any, inputs: tuple, output: Tensor) -> None:
 
 
 all_tokens.register_autograd(
-    lambda ctx, grad: (own_stretch(grad, *ctx.way_back), None, None, None), setup_context=_note_way_back
+    lambda ctx, grad: (own_shard(grad, *ctx.way_back), None, None, None), setup_context=_note_way_back
 )
-own_stretch.register_autograd(
+own_shard.register_autograd(
     lambda ctx, grad: (all_tokens(grad, *ctx.way_back), None, None, None), setup_context=_note_way_back
 )

@@ -3,7 +3,7 @@
 import ctypes
 import json
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,40 +11,30 @@ import deepspeed
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs
 from torch import Tensor
-from transformers import PreTrainedConfig
 
-from shardwise.config import Config
 from shardwise.data.packing import MicroBatch, micro_batch
 from shardwise.engines.base import MOMENTS, Engine, require_finite
 from shardwise.engines.native import fill, row_norms
 from shardwise.engines.ranks import Ranks
 from shardwise.engines.region import Region
+from shardwise.engines.zero.internals import skip_inference_op
 from shardwise.engines.zero.ops import build_nvme_ops
-from shardwise.engines.zero.private import skip_inference_op
-from shardwise.engines.zero.state import STATE_OF_STAGE
+from shardwise.engines.zero.stages import STATE_OF_STAGE
 from shardwise.errors import RunError
 from shardwise.model.batch import Batch
+from shardwise.model.blueprint import Blueprint
 from shardwise.model.build import allocate, meta_model, packed_model, stock_model
 from shardwise.model.packed import PackedModel
-from shardwise.model.precision import compute_dtype
 from shardwise.model.recompute import enable_recomputation
 from shardwise.model.weights import Weights
 
 
 class ZeroEngine(Engine):
-    def __init__(
-        self,
-        config: Config,
-        ranks: Ranks,
-        architecture: PreTrainedConfig,
-        weights: Weights,
-        fast_paths: Collection[str],
-        deepspeed_json: Path,
-    ) -> None:
-        super().__init__(config, ranks)
-        self.stage, self._fast_paths = config.strategy.stage, fast_paths
+    def __init__(self, blueprint: Blueprint, ranks: Ranks, weights: Weights, deepspeed_json: Path) -> None:
+        super().__init__(blueprint, ranks)
+        self.stage = self.layout.strategy.stage
         settings = json.loads(deepspeed_json.read_text())
-        if config.offload.name == "nvme":
+        if self.layout.offload == "nvme":
             build_nvme_ops()
         if ranks.device.type == "cpu":
             skip_inference_op()
@@ -53,20 +43,20 @@ class ZeroEngine(Engine):
         accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=settings), kwargs_handlers=[backend])
 
         if self.stage == 3:
-            self.model = self._partitioned_model(architecture, weights, settings)
+            self.model = self._partitioned_model(weights, settings)
         else:
-            self.model = self._whole_model(architecture, weights, "bf16" in settings)
-        enable_recomputation(self.model, config)
+            self.model = self._whole_model(weights, "bf16" in settings)
+        enable_recomputation(self.model, blueprint)
         self.trained = self.model.trained_parameters()
         self.optimizer = self.adamw([(value, len(_shape(value))) for value in self.trained.values()])
         self.wrapper, _ = accelerator.prepare(self.model, self.optimizer)
-        if self.stage == 3 and "fused_adapter" in fast_paths:  # it multiplies by lora_B without calling that module
+        if self.stage == 3 and "fused_adapter" in blueprint.fast_paths:  # it uses lora_B without calling that module
             for module in self.model.modules():
                 if second_half := getattr(module, "lora_B", None):
                     deepspeed.zero.register_external_parameter(module, *second_half.parameters())
         self._check_engine(accelerator)
         self.state = STATE_OF_STAGE[self.stage](self.optimizer)
-        if config.compute.precision == "bf16":  # DeepSpeed made its master weights from the rounded ones
+        if self.layout.precision.is_mixed:  # DeepSpeed made its master weights from the rounded ones
             for name, region in self.regions().items():
                 self.state.write(self.trained[name], "weights", region.of(weights.get(name, region.shape)))
         _return_freed_memory()
@@ -104,27 +94,26 @@ class ZeroEngine(Engine):
 
     def restore_optimizer(self, moments: Mapping[str, Mapping[str, Tensor]], step: int) -> None:
         # Adam's state exists only after a step. This one has no labels and no learning rate, so it moves nothing.
-        self.train_step([micro_batch([], share=False)], label_tokens=1, lr=0.0)
+        self.train_step([micro_batch([], share=False)], divisor=1, lr=0.0)
         for name, region in self.regions().items():
             for kind in MOMENTS:
                 self.state.write(self.trained[name], kind, region.of(moments[kind][name]))
         for state in self.optimizer.state.values():
             state["step"].fill_(step)
 
-    def _whole_model(self, architecture: PreTrainedConfig, weights: Weights, in_bf16: bool) -> PackedModel:
-        stored_as = self.config.replace({"compute.precision": "pure_bf16"}) if in_bf16 else self.config
-        model = meta_model(architecture, stored_as, self._fast_paths)
+    def _whole_model(self, weights: Weights, in_bf16: bool) -> PackedModel:
+        model = meta_model(self.blueprint.without_masters() if in_bf16 else self.blueprint)
         allocate(model, self.ranks.device, self.ranks.device)
         fill(model, weights)
         return model
 
-    def _partitioned_model(self, architecture: PreTrainedConfig, weights: Weights, settings: dict) -> PackedModel:
+    def _partitioned_model(self, weights: Weights, settings: dict) -> PackedModel:
         """Parameters are partitioned as they are made, and then filled one at a time."""
-        dtype = compute_dtype(self.config)
-        stock = stock_model(architecture, deepspeed.zero.Init(config_dict_or_path=settings, dtype=dtype))
+        dtype, stock_config = self.blueprint.compute_dtype, self.blueprint.stock_config
+        stock = stock_model(stock_config, deepspeed.zero.Init(config_dict_or_path=settings, dtype=dtype))
+        model = packed_model(stock, self.blueprint)
         # zero.Init made the rotary frequencies in its own dtype, which is too coarse for them.
-        stock.model.rotary_emb = type(stock.model.rotary_emb)(architecture).to(self.ranks.device)
-        model = packed_model(stock, self.config, self._fast_paths)
+        model.set_part("rotary", type(model.part("rotary"))(stock_config).to(self.ranks.device))
         for name, parameter in model.stock_parameters().items():
             if not hasattr(parameter, "ds_id"):  # an adapter, which is partitioned later
                 parameter.data = weights.get(name, _shape(parameter)).to(self.ranks.device, dtype, copy=True)

@@ -3,19 +3,21 @@
 import os
 import shutil
 import subprocess
+from dataclasses import astuple
 from pathlib import Path
 
 from shardwise.config import Config
 from shardwise.engines.zero.settings import swap_folder
 from shardwise.errors import UserError
-from shardwise.files import format_bytes
-from shardwise.plan.shape import ModelShape
+from shardwise.spec.architecture import Architecture
+from shardwise.spec.layout import Layout
+from shardwise.units import format_bytes
 
 
-def check_nvme(config: Config, shape: ModelShape) -> None:
+def check_nvme(config: Config, layout: Layout, model: Architecture) -> None:
     if config.offload.name != "nvme":
         return
-    _check_swap_folder(config, shape)
+    _check_swap_folder(config, layout, model)
     if missing := missing_for_nvme():
         raise UserError(f"offload=nvme needs {missing}. Install it, or use offload=cpu.")
 
@@ -29,15 +31,15 @@ def missing_for_nvme() -> str | None:
     return "libaio's headers (Debian: libaio-dev; conda: libaio)" if probe.returncode else None
 
 
-def _check_swap_folder(config: Config, shape: ModelShape) -> None:
+def _check_swap_folder(config: Config, layout: Layout, model: Architecture) -> None:
     path = Path(config.offload.path or "")
     if not path.is_dir():
         raise UserError(f"offload.path={path} is not a folder. Create it on a fast local disk.")
     if not os.access(path, os.W_OK):
         raise UserError(f"offload.path={path} cannot be written. Choose a folder of your own.")
-    # Weights; and for what is trained, master weights, gradients and two moments.
-    weights = (4 if config.compute.precision == "fp32" else 2) * shape.parameters
-    needed = (weights + 16 * shape.trainable_parameters(config.method)) // config.cluster.nodes
+    trained = model.trainable_parameters(config.method) * sum(astuple(layout.state_bytes))
+    frozen = model.parameters * layout.precision.compute_bytes if config.method.adapters else 0
+    needed = (trained + frozen) // layout.nodes
     left_by_a_kill = sum(file.stat().st_size for file in (swap_folder(config) or path).rglob("*.swp"))
     if (free := shutil.disk_usage(path).free + left_by_a_kill) < needed:
         raise UserError(

@@ -6,12 +6,12 @@ import re
 
 from shardwise.config import Config
 from shardwise.errors import UserError
-from shardwise.launchers.files import rendered
-from shardwise.launchers.slurm.commands import slurm
+from shardwise.launchers.scripts import rendered
+from shardwise.launchers.slurm.client import slurm
 from shardwise.launchers.slurm.jobs import job_fields
-from shardwise.launchers.slurm.nodes import all_nodes, on_cluster
+from shardwise.launchers.slurm.partitions import all_nodes, on_cluster
 from shardwise.launchers.slurm.queue import check_not_queued
-from shardwise.rundir.folder import RunFolder
+from shardwise.run.folder import RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from pydantic import BaseModel
 
-from shardwise.launchers.slurm.commands import SlurmError, slurm
+from shardwise.launchers.slurm.client import SlurmError, slurm
 
 _ENDED = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED REVOKED TIMEOUT"
 _RUNNING = ("RUNNING", "CONFIGURING", "COMPLETING", "SIGNALING", "STAGE_OUT", "RESIZING")
@@ -40,7 +40,7 @@ def read_job(job_id: str) -> Job | None:
 
 
 def read_jobs(job_ids: Iterable[str]) -> dict[str, Job]:
-    """With one call, and so without `restarts`. An array's task is named like `7_3`."""
+    """SLURM's view of many jobs, from one call, which does not give `restarts`. An array's task is named like `7_3`."""
     if not (asked := sorted({job_id.partition("_")[0] for job_id in job_ids})):
         return {}
     options = ("--noheader", "--all", "--array", "--states=all", "--format=%i|%T|%r|%N|%S|%j")

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from shardwise.config import Config
-from shardwise.launchers.slurm.nodes import gpu_type, partition_nodes, usable_nodes
+from shardwise.launchers.slurm.partitions import gpu_type, partition_nodes, usable_nodes
 
 Options = Mapping[str, str | int | bool | None]
 

@@ -1,25 +1,17 @@
 """The job that belongs to a run folder, and its log."""
 
-import re
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
-from itertools import chain
 from pathlib import Path
 
 from shardwise.errors import UserError
 from shardwise.files import is_elsewhere
-from shardwise.launchers.failure import cause_of_failure
-from shardwise.launchers.slurm.commands import SlurmError
-from shardwise.launchers.slurm.jobs import Job, read_job
-from shardwise.rundir.folder import RunFolder
-from shardwise.rundir.lock import RunLock
-from shardwise.rundir.submission import read_submission
-
-ATTEMPT_BEGINS = "Beginning attempt"
-
-_ENDED_BY_SLURM = r"\*\*\* (JOB .* DUE TO [^*]*?) \*\*\*"
-_NOT_A_CAUSE = ("[shardwise]", "srun: ", "slurmstepd", "=")
+from shardwise.launchers.slurm.client import SlurmError
+from shardwise.launchers.slurm.jobs import Job, read_job, read_jobs
+from shardwise.run.folder import RunFolder
+from shardwise.run.lock import RunLock
+from shardwise.run.submission import read_submission
 
 
 def job_of(folder: RunFolder, job_id: str | None, known: Mapping[str, Job] | None = None) -> Job | None:
@@ -39,8 +31,8 @@ def last_job_id(folder: RunFolder) -> str | None:
     return None
 
 
-def active_job(folder: RunFolder, known: Mapping[str, Job] | None = None) -> Job | None:
-    """The run's job, while it waits or runs. One that has ended loses the lock that it may have left behind."""
+def release_ended_job(folder: RunFolder, known: Mapping[str, Job] | None = None) -> Job | None:
+    """Frees the run of the lock that an ended job has left. Returns the job if it still waits or runs."""
     job_id = last_job_id(folder)
     job, lock = job_of(folder, job_id, known), RunLock(folder.path)
     if job and job.has_ended and (holder := lock.holder()) and holder.job_id == job_id:
@@ -48,9 +40,14 @@ def active_job(folder: RunFolder, known: Mapping[str, Job] | None = None) -> Job
     return job if job and not job.has_ended else None
 
 
+def jobs_of(runs: list[RunFolder]) -> dict[str, Job]:
+    """SLURM's view of the unfinished ones, from one call."""
+    return read_jobs(filter(None, map(last_job_id, runs)))
+
+
 def check_not_queued(folder: RunFolder) -> None:
     try:
-        job = active_job(folder)
+        job = release_ended_job(folder)
     except SlurmError as silence:
         check_can_do_without_slurm(folder, silence)
         return
@@ -76,20 +73,3 @@ def check_can_do_without_slurm(folder: RunFolder, silence: SlurmError) -> None:
 
 def job_log(folder: Path, job_id: str) -> Path:
     return folder / "logs" / f"slurm-{job_id}.log"
-
-
-def latest_attempt(log: Path) -> str:
-    """Its part of the job's log."""
-    try:
-        return re.split(rf"{ATTEMPT_BEGINS}.*", log.read_text(errors="replace"))[-1]
-    except OSError:
-        return ""
-
-
-def first_error(log: Path) -> str | None:
-    """Of the job's latest attempt."""
-    text = latest_attempt(log)
-    lines = text.splitlines()
-    last_words = (line for line in reversed(lines) if line.strip() and not line.startswith(_NOT_A_CAUSE))
-    from_srun = (line for line in lines if line.startswith("srun: error"))
-    return cause_of_failure(text) or next(chain(re.findall(_ENDED_BY_SLURM, text), last_words, from_srun), None)

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from shardwise.config import Config
-from shardwise.launchers.slurm.commands import SlurmError, slurm
+from shardwise.launchers.slurm.client import SlurmError, slurm
 from shardwise.launchers.slurm.jobs import cancel
-from shardwise.launchers.slurm.nodes import all_nodes, usable_nodes
 from shardwise.launchers.slurm.options import has_option
+from shardwise.launchers.slurm.partitions import all_nodes, usable_nodes
 
 _SIZE_KEYS = (
     "cluster.nodes, cluster.devices, cluster.cpus_per_device, cluster.memory_per_device_gib or cluster.gpu_type"

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 
 from torch.profiler import DeviceType, ProfilerActivity, profile, record_function
 
-from shardwise.rundir.profile import Operator, RankProfile, trace_file
-from shardwise.worker.job import Job
+from shardwise.report.profile import Operator, RankProfile, trace_file
+from shardwise.worker.connect import Worker
 from shardwise.worker.loop import Observer
 from shardwise.worker.trainer import StepResult
 from shardwise.worker.watchdog import Watchdog
@@ -21,13 +21,13 @@ _TOP_OPERATORS = 10
 
 
 class Profiling(Observer):
-    def __init__(self, job: Job, watchdog: Watchdog, done: int, total_steps: int) -> None:
-        self._job, self._watchdog, self._window = job, watchdog, job.config.monitor.profiled_steps
-        self._on_gpu = job.ranks.device.type == "cuda"
+    def __init__(self, worker: Worker, watchdog: Watchdog, done: int, total_steps: int) -> None:
+        self._worker, self._watchdog, self._window = worker, watchdog, worker.config.monitor.profiled_steps
+        self._on_gpu = worker.ranks.device.type == "cuda"
         self._profiler: profile | None = None
         self._first_step, self._label = 0, ExitStack()
         if self._window and (self._window[0] > total_steps or self._window[-1] <= done):
-            steps = job.config.monitor.profile
+            steps = worker.config.monitor.profile
             log.warning("monitor.profile=%s records nothing: steps %d to %d remain.", steps, done + 1, total_steps)
 
     def before_step(self, step: int) -> None:
@@ -37,7 +37,7 @@ class Profiling(Observer):
                 self._first_step = step
                 with self._watchdog.allowing("starting the profiler"):
                     self._profiler.start()
-                    self._job.ranks.maximum(0)  # or a late start would look like a slow collective
+                    self._worker.ranks.maximum(0)  # or a late start would look like a slow collective
             self._label.enter_context(record_function(f"{_STEP}{step}"))
 
     def after_step(self, result: StepResult) -> None:
@@ -56,7 +56,7 @@ class Profiling(Observer):
                     log.warning("The profile was not written, and training goes on: %s", error)
 
     def _write(self, profiler: profile, last_step: int) -> None:
-        folder, rank = self._job.folder, self._job.ranks.rank
+        folder, rank = self._worker.folder, self._worker.ranks.rank
         trace = trace_file(folder, rank)
         trace.parent.mkdir(exist_ok=True)
         profiler.export_chrome_trace(str(trace))

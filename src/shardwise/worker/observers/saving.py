@@ -2,22 +2,22 @@
 
 import time
 
-from shardwise.engines.base import Engine
-from shardwise.worker.checkpoint.writer import CheckpointWriter
-from shardwise.worker.job import Job
+from shardwise.checkpoint.writer import CheckpointWriter
+from shardwise.worker.connect import Worker
 from shardwise.worker.loop import Observer
-from shardwise.worker.schedule import updates_until
-from shardwise.worker.trainer import StepResult
+from shardwise.worker.trainer import StepResult, Trainer, updates_until
 
 
 class Saving(Observer):
-    def __init__(self, job: Job, engine: Engine, first_step: int, total_steps: int) -> None:
-        self._job, self._total_steps = job, total_steps
-        self._writer = CheckpointWriter(job, engine)
+    def __init__(self, worker: Worker, trainer: Trainer, first_step: int) -> None:
+        self._worker, self._total_steps = worker, trainer.steps.total
+        self._writer = CheckpointWriter(trainer.engine, worker.folder, worker.lock)
+        self._recorded_step = self._writer.committed_step
         self._saved_step, self._saved_at = first_step, time.monotonic()
 
     def after_step(self, result: StepResult) -> None:
         self._writer.raise_if_failed()
+        self._record()
         if result.step < self._total_steps and self._has_state(result.step) and self._is_due(result.step):
             self._writer.save(result.step, background=True)
             self._saved_step, self._saved_at = result.step, time.monotonic()
@@ -26,15 +26,22 @@ class Saving(Observer):
         if step > self._saved_step and self._has_state(step):
             self._writer.save(step, background=False)
         self._writer.wait()
+        self._record()
+
+    def _record(self) -> None:
+        """Here and not by the thread that saves, so that run.json has one writer."""
+        if self._worker.ranks.is_main and (step := self._writer.committed_step) and step != self._recorded_step:
+            self._worker.record.saved(step)
+            self._recorded_step = step
 
     def _has_state(self, step: int) -> bool:
-        return updates_until(step, self._job.config.run.skip_steps) > 0
+        return updates_until(step, self._worker.config.run.skip_steps) > 0
 
     def _is_due(self, step: int) -> bool:
-        settings = self._job.config.checkpoint
+        settings = self._worker.config.checkpoint
         if settings.every_steps and step % settings.every_steps == 0:
             return True
         if settings.every_minutes is None:
             return False
-        (seconds,) = self._job.ranks.maximum(time.monotonic() - self._saved_at)  # the ranks' clocks differ
+        (seconds,) = self._worker.ranks.maximum(time.monotonic() - self._saved_at)  # the ranks' clocks differ
         return seconds >= 60 * settings.every_minutes

@@ -1,1 +1,0 @@
-"""One function per command; the only place that knows the whole flow."""

@@ -1,0 +1,104 @@
+"""Checkpoint folders and their manifests. docs/checkpoints.md describes the format."""
+
+import hashlib
+import re
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from shardwise.files import publish, read_versioned, rescue, unused_name
+from shardwise.run.folder import step_folders
+
+FORMAT = 1
+
+_OWN_FILE = re.compile(r"manifest\.json|(weights|exp_avg|exp_avg_sq)-\d+\.safetensors|\.nfs.*")
+
+
+class FileEntry(BaseModel):
+    bytes: int
+    sha256: str
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT
+    step: int
+    dtype: str
+    tensors: dict[str, tuple[int, ...]]
+    files: dict[str, FileEntry]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+
+    @property
+    def step(self) -> int:
+        return int(self.path.name.removeprefix("step-"))
+
+    def manifest(self) -> Manifest | None:
+        """None when it is missing or damaged."""
+        try:
+            manifest = Manifest.model_validate(read_versioned(self.path / "manifest.json", FORMAT, "checkpoint format"))
+        except (FileNotFoundError, ValueError):
+            return None
+        return manifest if manifest.step == self.step else None
+
+    def files(self, kind: str = "") -> list[Path]:
+        """Those of one kind of state (`weights`, `exp_avg`, `exp_avg_sq`), or all."""
+        manifest = self.manifest()
+        names = manifest.files if manifest else {}
+        return [self.path / name for name in names if not kind or name.startswith(f"{kind}-")]
+
+    def damage(self, read: Iterable[Path] = ()) -> str | None:
+        """What is wrong, going by the size of every file and the checksum of those in `read`."""
+        if (manifest := self.manifest()) is None:
+            return "its manifest.json is missing or damaged"
+        for name, entry in manifest.files.items():
+            if not (self.path / name).is_file():
+                return f"{name} is missing"
+            if (size := (self.path / name).stat().st_size) != entry.bytes:
+                return f"{name} has {size} bytes, not {entry.bytes}"
+        for path in read:
+            with path.open("rb") as file:
+                if hashlib.file_digest(file, "sha256").hexdigest() != manifest.files[path.name].sha256:
+                    return f"{path.name} does not match its checksum"
+        return None
+
+    def set_aside(self) -> None:
+        """Keeps a damaged checkpoint for inspection, under a name that is not looked at."""
+        self.path.rename(unused_name(self.path.with_name(f"damaged-{self.path.name}")))
+
+    def remove(self) -> None:
+        own = [path.name for path in self.path.iterdir() if _OWN_FILE.fullmatch(path.name)]
+        rescue(self.path, own, self.path.with_name(f"kept-{self.path.name}"))
+        # Renamed first, so that a kill halfway through does not leave what looks like a damaged checkpoint.
+        shutil.rmtree(self.path.rename(self.path.with_name(f".partial-{self.path.name}")), ignore_errors=True)
+
+
+def list_checkpoints(folder: Path) -> list[Checkpoint]:
+    """Newest first."""
+    return [Checkpoint(path) for path in step_folders(folder)]
+
+
+def staging_folder(folder: Path, step: int, token: str) -> Path:
+    """Where the ranks write. The token keeps a survivor of an earlier job out of it."""
+    return folder / f".partial-{step}-{token[:8]}"
+
+
+def remove_partial(folder: Path) -> None:
+    for path in folder.glob(".partial-*"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def commit(staging: Path, manifest: Manifest, keep: int) -> Checkpoint:
+    """One rename makes the checkpoint exist; only then do older ones go."""
+    folder = staging.parent
+    (staging / "manifest.json").write_text(manifest.model_dump_json() + "\n")
+    checkpoint = Checkpoint(folder / f"step-{manifest.step:08d}")
+    publish(staging, checkpoint.path)
+    for old in list_checkpoints(folder)[keep:]:
+        old.remove()
+    return checkpoint

@@ -1,0 +1,141 @@
+"""All ranks write one checkpoint together, in the background where host memory allows."""
+
+import errno
+import logging
+import os
+import shutil
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+from shardwise.checkpoint.assembly import Assembly
+from shardwise.checkpoint.format import FileEntry, Manifest, commit, staging_folder
+from shardwise.engines.base import STATE_KINDS, Engine
+from shardwise.engines.ranks import new_host_group
+from shardwise.errors import RunError
+from shardwise.hardware.machine import host_gib
+from shardwise.model.tensorfiles import is_finite, write_tensors
+from shardwise.run.folder import RunFolder
+from shardwise.run.lock import RunLock
+from shardwise.run.metrics import sync_metrics
+from shardwise.units import GIB, format_bytes
+
+log = logging.getLogger(__name__)
+
+Piece = Callable[[str, str], Tensor]  # by kind and name
+
+
+class CheckpointWriter:
+    def __init__(self, engine: Engine, folder: RunFolder, lock: RunLock) -> None:
+        self._engine, self._ranks, self._folder, self._lock = engine, engine.ranks, folder, lock
+        self._dtype = engine.blueprint.master_dtype
+        self.committed_step: int | None = None  # of the latest checkpoint that it has finished
+        self._group = new_host_group()  # its own, since it is used from another thread
+        self._assembly = Assembly(self._ranks.gather(engine.regions()), self._ranks.rank, self._group)
+        self._snapshot: dict[tuple[str, str], Tensor] | None = None  # kept, since fresh memory is slow to touch
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+
+    def save(self, step: int, background: bool) -> None:
+        self.wait()
+        self._require_finite(step)
+        if background and self._snapshot is None:
+            self._snapshot = self._allocate_snapshot()
+        if not background or (snapshot := self._snapshot) is None:
+            # A copy, because an offloaded piece is valid only until the next is read.
+            self._write(step, lambda kind, name: self._engine.read(name, kind).to("cpu", copy=True).contiguous())
+            return
+        for (kind, name), copy in snapshot.items():
+            copy.copy_(self._engine.read(name, kind))
+        self._writing = self._thread.submit(self._write, step, lambda kind, name: snapshot[kind, name])
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def raise_if_failed(self) -> None:
+        if self._writing and self._writing.done():
+            self.wait()
+
+    def _require_finite(self, step: int) -> None:
+        """Such a checkpoint would push out a good one, and be exported as a success."""
+        names = self._assembly.own_pieces
+        broken = next((name for name in names if not is_finite(self._engine.read(name, "weights"))), None)
+        message = (
+            f"After step {step}, {broken} holds values that are not finite, so it was not saved. "
+            "Earlier checkpoints are intact. If the base model is whole, start again with a lower optim.lr."
+        )
+        self._agree(RunError(message) if broken else None)
+
+    def _allocate_snapshot(self) -> dict[tuple[str, str], Tensor] | None:
+        pieces = self._assembly.own_pieces
+        needed = len(STATE_KINDS) * self._dtype.itemsize * sum(region.numel for region in pieces.values())
+        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        unused = host_gib() * GIB - neighbours * psutil.Process().memory_info().rss  # host_gib knows a job's limit
+        if self._ranks.maximum(needed * neighbours > 0.7 * min(unused, psutil.virtual_memory().available))[0]:
+            return None
+        return {
+            (kind, name): torch.empty(region.sizes, dtype=self._dtype)
+            for kind in STATE_KINDS
+            for name, region in pieces.items()
+        }
+
+    def _write(self, step: int, piece: Piece) -> None:
+        staging = staging_folder(self._folder.checkpoints, step, self._lock.token)
+        self._agree(None if self._lock.is_ours() else RunError("Another job has taken over the run folder."))
+        files: dict[str, FileEntry] = {}
+        failure: OSError | None = None
+        for kind in STATE_KINDS:
+            tensors = self._assembly.tensors(partial(piece, kind), self._dtype)
+            path = staging / f"{kind}-{self._ranks.rank:05d}.safetensors"
+            try:
+                if self._assembly.own_shapes and not failure:
+                    staging.mkdir(parents=True, exist_ok=True)
+                    checksum = write_tensors(path, self._assembly.own_shapes, self._dtype, tensors)
+                    files[path.name] = FileEntry(bytes=path.stat().st_size, sha256=checksum)
+            except OSError as error:
+                failure = error
+            for _ in tensors:  # the other ranks still need this one's pieces
+                pass
+        outcomes = self._ranks.gather((files, failure), self._group)
+        failure = next((failure for _, failure in outcomes if failure), None)
+        files = {name: entry for written, _ in outcomes for name, entry in written.items()}
+        self._agree(self._commit(step, staging, files, failure) if self._ranks.is_main else None)
+        self.committed_step = step
+
+    def _commit(
+        self, step: int, staging: Path, files: dict[str, FileEntry], failure: OSError | None
+    ) -> RunError | None:
+        dtype = str(self._dtype).removeprefix("torch.")
+        try:
+            if failure:
+                raise failure
+            self._lock.verify()
+            sync_metrics(self._folder.metrics_file)
+            manifest = Manifest(step=step, dtype=dtype, tensors=self._assembly.shapes, files=files)
+            commit(staging, manifest, self._engine.config.checkpoint.keep)
+        except OSError as error:
+            shutil.rmtree(staging, ignore_errors=True)
+            return RunError(f"The checkpoint of step {step} was not saved: {self._explain(error)}")
+        log.info("Saved a checkpoint at step %d.", step)
+        return None
+
+    def _explain(self, error: OSError) -> str:
+        kept = "Earlier checkpoints are intact, and the same command continues from the newest."
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            return f"{error}. {kept}"
+        values = sum(torch.Size(shape).numel() for shape in self._assembly.shapes.values())
+        needed, folder = format_bytes(len(STATE_KINDS) * self._dtype.itemsize * values), self._folder.path
+        free = format_bytes(shutil.disk_usage(folder).free)
+        return f"the disk or your quota is full. It needs {needed} in {folder}, where {free} is free. {kept}"
+
+    def _agree(self, error: RunError | None) -> None:
+        """One rank's error is raised on all."""
+        if first := next(filter(None, self._ranks.gather(error, self._group)), None):
+            raise first

@@ -1,0 +1,98 @@
+"""The commands that take a run folder."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from shardwise.cli.common import AsJson, RunArgument, err, out
+from shardwise.cli.summaries import print_outcome, print_status, print_sweep
+
+
+def status(run: RunArgument, as_json: AsJson = False) -> None:
+    """Show a run's state, step, loss and time left, or rank a sweep's trials."""
+    from shardwise.commands import status as api
+    from shardwise.sweep.index import is_sweep
+    from shardwise.sweep.results import sweep_status
+
+    if is_sweep(run):
+        ranked = sweep_status(run)
+        print(ranked.model_dump_json(indent=2)) if as_json else print_sweep(ranked)
+    else:
+        result = api.status(run)
+        print(result.model_dump_json(indent=2)) if as_json else print_status(result)
+
+
+def stop(run: RunArgument) -> None:
+    """Make a run or a sweep finish its step, save and stop, and take it out of the queue."""
+    from shardwise.commands import stop as api
+    from shardwise.sweep.index import is_sweep
+    from shardwise.sweep.results import stop_sweep
+
+    print_sweep(stop_sweep(run)) if is_sweep(run) else print_outcome(api.stop(run))
+
+
+def report(
+    run: RunArgument,
+    output: Annotated[Path | None, typer.Option(help="Where to write. Default: report.html in the folder.")] = None,
+) -> None:
+    """Write one HTML page about a run or a sweep, and print its path."""
+    from shardwise.commands.status import report_run
+    from shardwise.sweep.index import is_sweep
+    from shardwise.sweep.results import report_sweep
+
+    out.print(str(report_sweep(run, output) if is_sweep(run) else report_run(run, output)))
+
+
+def export(
+    run: RunArgument,
+    merge: Annotated[bool, typer.Option("--merge", help="Fold the adapters into the base model.")] = False,
+    step: Annotated[int | None, typer.Option(help="The checkpoint's step. Default: the newest.")] = None,
+    output: Annotated[Path | None, typer.Option(help="Where to write. Default: in the run folder.")] = None,
+    dtype: Annotated[
+        Literal["bf16", "fp16", "fp32"] | None,
+        typer.Option(help="Of the weights. Default: fp32 for adapters and fp32 runs, and otherwise bf16."),
+    ] = None,
+) -> None:
+    """Build a Hugging Face folder from a checkpoint, and print its path."""
+    from shardwise.checkpoint import export as api
+
+    out.print(str(api.export(run, merge=merge, step=step, output=output, dtype=dtype)))
+
+
+def chat(
+    run: RunArgument,
+    prompt: Annotated[str | None, typer.Option("--prompt", "-p", help="Answer this, and exit.")] = None,
+    system: Annotated[str | None, typer.Option(help="The system prompt. Default: the run's data.system.")] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 512,
+    temperature: Annotated[float, typer.Option(min=0, help="0 takes the most likely token each time.")] = 0,
+    base: Annotated[bool, typer.Option("--base", help="Talk to the model as it was before training.")] = False,
+) -> None:
+    """Talk to a run's model, with the template it was trained on."""
+    from shardwise.commands.chat import Chat
+
+    conversation = Chat(run, system=system, base=base)
+    for text in _typed_lines() if prompt is None else [prompt]:
+        if prompt is None and text == "/new":
+            conversation.reset()
+            continue
+        try:
+            conversation.say(text, max_tokens, temperature, on_text=lambda piece: print(piece, end="", flush=True))
+        except KeyboardInterrupt:  # at a terminal it ends the reply, not the conversation
+            if prompt is not None or not sys.stdin.isatty():
+                raise
+        print()
+
+
+def _typed_lines() -> Iterator[str]:
+    if at_terminal := sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401 (gives input() editing and history)
+        err.print("/new forgets the conversation, and Ctrl-D ends it.", style="dim")
+    with suppress(EOFError, KeyboardInterrupt):
+        while True:
+            if text := input("> " if at_terminal else "").strip():
+                yield text

@@ -1,0 +1,134 @@
+"""The commands that start runs."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from shardwise.cli.common import DryRun, Fresh, Settings, err, exit_when_interrupted, out, split_settings
+from shardwise.cli.completion import complete_recipe
+from shardwise.cli.summaries import print_outcome, print_sweep
+from shardwise.units import format_clock
+
+if TYPE_CHECKING:
+    from shardwise.commands.status import RunStatus
+    from shardwise.commands.train import OnProgress
+
+
+Multirun = Annotated[bool, typer.Option("--multirun", "-m", help="Sweep over values written a,b; see `sweep`.")]
+Submit = Annotated[bool, typer.Option("--submit", help="Queue the trials as a SLURM job array, and return.")]
+
+
+def train(settings: Settings = None, dry_run: DryRun = False, fresh: Fresh = False, multirun: Multirun = False) -> None:
+    """Train on this machine, or continue a stopped run."""
+    if multirun:
+        sweep(settings, dry_run=dry_run, fresh=fresh)
+        return
+    from shardwise.config import compose
+
+    config = compose(*split_settings(settings))
+
+    from shardwise.commands import train as api
+
+    with exit_when_interrupted(), _progress_bar() as progress:
+        result = api.train(config, dry_run=dry_run, fresh=fresh, progress=progress)
+    if not dry_run:
+        print_outcome(result)
+    elif result.script:
+        err.print("Nothing was started. This runs `accelerate launch`:")
+        out.print(shlex.join(["bash", str(result.script), *["NODE_RANK", "HEAD_ADDRESS"] * (config.cluster.nodes > 1)]))
+
+
+@contextmanager
+def _progress_bar() -> Iterator["OnProgress | None"]:
+    """None where there is no terminal, so that a log gets plain lines."""
+    if not err.is_terminal:
+        yield None
+        return
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+    bar = Progress(
+        BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), console=err, refresh_per_second=2
+    )
+    task = bar.add_task("loading the model")
+
+    def show(status: "RunStatus") -> None:
+        bar.start()
+        bar.update(task, completed=status.step, total=status.total_steps)
+        if status.loss is not None:
+            left = format_clock(status.seconds_left or 0)
+            bar.update(task, description=f"loss {status.loss:.4f}  {status.tokens_per_s:,.0f} tokens/s  {left} left")
+
+    try:
+        yield show
+    finally:
+        bar.stop()
+
+
+def submit(
+    settings: Settings = None, dry_run: DryRun = False, fresh: Fresh = False, multirun: Multirun = False
+) -> None:
+    """Train under SLURM, through time limits, pre-emption and lost nodes."""
+    if multirun:
+        sweep(settings, submit=True, dry_run=dry_run, fresh=fresh)
+        return
+    from shardwise.config import compose
+
+    config = compose(*split_settings(settings))
+
+    from shardwise.commands import submit as api
+
+    result = api.submit(config, dry_run=dry_run, fresh=fresh)
+    if not result.scripts:
+        print_outcome(result)
+    elif dry_run:
+        *before, script = (shlex.quote(str(path)) for path in result.scripts)
+        err.print("Nothing was submitted. This submits it:")
+        out.print(
+            "".join(["sbatch ", *(f'--dependency=afterok:"$(sbatch --parsable {job})" ' for job in before), script])
+        )
+    else:
+        out.print(f"Submitted job {result.job_id}")
+        err.print(f"Follow it with: {shlex.join(['shardwise', 'status', str(result.dir)])}")
+
+
+def sweep(settings: Settings = None, submit: Submit = False, dry_run: DryRun = False, fresh: Fresh = False) -> None:
+    """Run many trials and rank them: key=a,b or range(1,5), or at random with sweep.trials=N."""
+    from shardwise.sweep.grammar import compose_sweep
+
+    spec = compose_sweep(*split_settings(settings))
+
+    from shardwise.sweep import start as api
+
+    with exit_when_interrupted():
+        result = api.sweep(spec, submit=submit, dry_run=dry_run, fresh=fresh)
+    if result.job_ids:
+        for job_id in result.job_ids:
+            out.print(f"Submitted job array {job_id}")
+        err.print(f"Follow it with: {shlex.join(['shardwise', 'status', str(result.dir)])}")
+    elif result.scripts:
+        err.print("Nothing was submitted. This submits it:")
+        for script in result.scripts:
+            out.print(shlex.join(["sbatch", str(script)]))
+    else:
+        print_sweep(result)
+        if dry_run:
+            err.print("Nothing was started.")
+        elif {trial.name for trial in spec.trials} & {t.dir.name for t in result.trials if t.state == "failed"}:
+            raise typer.Exit(1)
+
+
+def recipes(
+    name: Annotated[str | None, typer.Argument(help="Print this recipe.", autocompletion=complete_recipe)] = None,
+) -> None:
+    """List the shipped recipes, or print one."""
+    from shardwise.config import recipes as api
+
+    if name:
+        print(api.recipe_text(name), end="")
+        return
+    summaries = api.recipe_summaries()
+    for recipe, summary in summaries.items():
+        out.print(f"{recipe:<{max(map(len, summaries)) + 2}}{summary}")

@@ -1,0 +1,1 @@
+"""What the commands do. `pipeline.py` is the one way from a config to a run that can start."""

@@ -1,0 +1,89 @@
+"""The base model: what is checked before a launch, and what a run keeps of it."""
+
+import logging
+import shutil
+from pathlib import Path
+from typing import Any
+
+from shardwise.config import Config
+from shardwise.data.model_files import end_ids
+from shardwise.data.prepared import PreparedData
+from shardwise.data.template import USE_PLAIN
+from shardwise.data.untrained import untrained_tokens
+from shardwise.stored import hub
+from shardwise.stored.check import check_tensors
+from shardwise.stored.describe import folder_architecture
+from shardwise.stored.portable import carry_tokenizer, plain_config, write_json
+from shardwise.stored.quantisation import read_scheme
+from shardwise.stored.tensors import has_own_head, read_model_json
+
+log = logging.getLogger(__name__)
+
+
+def check_weights(config: Config, weights: Path, data: PreparedData | None) -> None:
+    """`data` is None while a job has yet to tokenise it."""
+    name = config.model.name
+    model, settings = folder_architecture(weights, name), read_model_json(weights / "config.json")
+    check_tensors(weights, model, read_scheme(settings, name))
+    if settings.get("tie_word_embeddings") and not model.tied:
+        log.warning(
+            f"The config.json of {name} ties the head to the embedding, but the stored head differs. "
+            "As in transformers, it is loaded untied."
+        )
+    if (weights / "adapter_config.json").is_file():
+        log.warning(f"{name} also holds an adapter, which is not applied. If it should be, merge it first.")
+    if model.positions and config.data.max_length > model.positions:
+        longest = f" The longest example has {data.summary.longest} tokens." if data else ""
+        log.warning(
+            f"data.max_length={config.data.max_length} is beyond the {model.positions} positions of {name} "
+            f"(max_position_embeddings, with any RoPE scaling).{longest} "
+            f"data.max_length={model.positions} keeps examples within them."
+        )
+    if data:
+        warn_of_untrained_tokens(config, weights, data)
+        _warn_of_lost_end_token(config, weights, data)
+
+
+def warn_of_untrained_tokens(config: Config, weights: Path, data: PreparedData) -> None:
+    if config.method.adapters and (tokens := untrained_tokens(weights, data.summary.special_tokens)):
+        log.warning(
+            f"{config.model.name} seems never to have learned {', '.join(tokens)}, and method={config.method.name} "
+            "leaves embeddings untrained, so the model may never end a reply. "
+            f"Use method=full, the model's instruct version, or a template without those tokens: {USE_PLAIN}"
+        )
+
+
+def _warn_of_lost_end_token(config: Config, weights: Path, data: PreparedData) -> None:
+    known = end_ids(_generation_settings(weights) or read_model_json(weights / "config.json"))
+    used = data.summary.special_tokens
+    lost = [used[token] for token in data.end_token_ids if token in used and token not in known]
+    if lost and config.method.adapters:
+        log.warning(
+            f"{config.model.name} does not stop on {', '.join(lost)}, and peft and servers take that setting from the "
+            "base model, not from an adapter. Serve `shardwise export RUN --merge`, or pass "
+            "generation_config=GenerationConfig.from_pretrained(ADAPTER) to generate()."
+        )
+
+
+def write_skeleton(config: Config, data: PreparedData, skeleton: Path) -> None:
+    """Copied into the run, so that exporting needs neither the Hub nor the cache."""
+    base, tokenizer = hub.tokenizer_folder(config.model), data.folder / "tokenizer"
+    skeleton.mkdir()
+    if tokenizer.is_dir():
+        shutil.copytree(tokenizer, skeleton, dirs_exist_ok=True)
+        carry_tokenizer(base, skeleton)
+
+    settings = plain_config(read_model_json(base / "config.json"))
+    if settings.get("tie_word_embeddings") and has_own_head(base):
+        settings["tie_word_embeddings"] = False
+    write_json(skeleton / "config.json", settings)
+
+    generation = _generation_settings(base)
+    generation.pop("_from_model_config", None)  # with it, config.json's end token would win
+    generation["eos_token_id"] = list(dict.fromkeys([*data.end_token_ids, *end_ids(generation)])) or None
+    write_json(skeleton / "generation_config.json", generation)
+
+
+def _generation_settings(folder: Path) -> dict[str, Any]:
+    path = folder / "generation_config.json"
+    return read_model_json(path) if path.is_file() else {}

@@ -1,0 +1,70 @@
+"""What the model will be trained on."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from shardwise.config import Config
+from shardwise.data.packing import computed_tokens, pack
+from shardwise.data.prepare import prepare
+from shardwise.data.steps import Steps
+from shardwise.data.store import TokenStore
+from shardwise.data.summary import Summary
+from shardwise.errors import UserError
+from shardwise.planner.limits import shares_prefixes
+from shardwise.stored.describe import model_architecture
+
+_BINS = 10
+_SAMPLED_STEPS = 200
+
+
+@dataclass(frozen=True)
+class LengthBin:
+    shortest: int
+    longest: int
+    sequences: int
+
+
+@dataclass(frozen=True)
+class DataReport:
+    folder: Path
+    summary: Summary
+    histogram: list[LengthBin]
+    batch_size: int
+    sharing_saves: float  # the share of the tokens that is not computed, on one replica
+
+
+def inspect_data(config: Config) -> DataReport:
+    prepared = prepare(config)
+    store = prepared.tokens.train
+    shares = config.compute.share_prefixes
+    with suppress(UserError):  # data can be looked at with a tokenizer whose model cannot be trained
+        shares = shares_prefixes(config, model_architecture(config.model))
+    saves = _sharing_saves(store, config) if shares else 0.0
+    return DataReport(prepared.folder, prepared.summary, _histogram(store), config.train.batch_size, saves)
+
+
+def _histogram(store: TokenStore) -> list[LengthBin]:
+    lengths = store.sequence_lengths()
+    shortest = int(lengths.min())
+    width = (int(lengths.max()) - shortest) // _BINS + 1
+    return [
+        LengthBin(shortest + index * width, shortest + (index + 1) * width - 1, int(count))
+        for index, count in enumerate(np.bincount((lengths - shortest) // width))
+    ]
+
+
+def _sharing_saves(store: TokenStore, config: Config) -> float:
+    """From the run's own steps, spread over the first epoch and packed as a worker would."""
+    steps, tokens, computed = Steps(len(store), config.train), 0, 0
+    last = min(steps.total, steps.per_epoch)
+    for step in np.unique(np.linspace(1, last, _SAMPLED_STEPS).astype(int)).tolist():
+        sequences = store.sequences(steps.examples(step))
+        in_step = sum(len(sequence.tokens) for sequence in sequences)
+        budget = config.compute.micro_tokens
+        [groups] = pack(sequences, 1, budget if isinstance(budget, int) else in_step, share=True)
+        tokens += in_step
+        computed += sum(computed_tokens(group, share=True) for group in groups)
+    return 1 - computed / tokens

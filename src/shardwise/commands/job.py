@@ -1,0 +1,199 @@
+"""A SLURM job's bookkeeping, which its script runs as `python -m shardwise.commands.job begin|end|tokenise RUN`.
+
+`adopt PREVIEW` and `restart PREVIEW` carry a dry run's files over to its run.
+"""
+
+import logging
+import os
+import sys
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from shardwise.commands.pipeline import Pipeline
+from shardwise.commands.preview import adopt
+from shardwise.commands.provenance import changed_code, changed_sources, new_submission
+from shardwise.commands.training_program import Training
+from shardwise.commands.write import write_run
+from shardwise.data.prepared import require_data
+from shardwise.data.steps import Steps
+from shardwise.data.store import TokenData
+from shardwise.errors import RunError, UserError
+from shardwise.launchers.ending import conclude, disk_shortage, launch_facts
+from shardwise.launchers.scripts import write_launch_files
+from shardwise.launchers.slurm.batch_scripts import NOTHING_TO_DO, REQUEUE
+from shardwise.launchers.slurm.client import SlurmError, slurm
+from shardwise.launchers.slurm.jobs import job_fields
+from shardwise.launchers.slurm.queue import job_log
+from shardwise.run.folder import RunFolder
+from shardwise.run.launch_notes import LaunchNotes
+from shardwise.run.lifecycle import (
+    FINISHED,
+    PASSING,
+    Exit,
+    Facts,
+    JobFacts,
+    Policy,
+    Reason,
+    Requeues,
+    Verdict,
+    counts_as_idle,
+    judge,
+    judge_restart,
+)
+from shardwise.run.lock import RunLock, slurm_attempt
+from shardwise.run.log import log_to_stdout
+from shardwise.run.record import Record, held_record
+from shardwise.run.submission import Submission, read_submission
+from shardwise.stored.describe import folder_architecture
+
+log = logging.getLogger("shardwise.job")
+
+
+class Attempt:
+    """One start of the job that this process is part of. Each action returns the exit code that the script expects."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        job_id, restarts = slurm_attempt()
+        if not job_id or not (submission := read_submission(folder)):
+            raise UserError(f"Start this with sbatch, after `shardwise submit` has written {folder.path}.")
+        self.folder, self.job_id, self.restarts = folder, job_id, int(restarts or 0)
+        self.submission: Submission = submission
+
+    def begin(self) -> int:
+        """Taking the lock is what shuts out a survivor of the attempt before."""
+        folder, submission = self.folder, self.submission
+        log.info("Beginning attempt %d of job %s on %s.", self.restarts + 1, self.job_id, os.getenv("SLURM_NODELIST"))
+        with held_record(folder) as record:
+            state = folder.state()
+            if folder.model.is_dir() and folder.is_finished(self._total_steps()):
+                log.info("This run is finished already.")
+                record.ended(FINISHED)
+                return NOTHING_TO_DO
+            request = folder.stop_request()
+            folder.stop_file.unlink(missing_ok=True)
+            if verdict := judge_restart(request, Requeues(self.restarts, folder.config().cluster.max_requeues)):
+                record.ended(verdict)
+                return self._announce(verdict) or NOTHING_TO_DO
+            if request is Reason.REQUEST and state.job_id == self.job_id:
+                folder.request_stop()
+
+            submission.job_name, submission.step_before = os.environ.get("SLURM_JOB_NAME"), folder.saved_step()
+            submission.idle_attempts = submission.idle_attempts if self.restarts else 0
+            submission.write(folder)
+            LaunchNotes.of(folder.path).open(len(state.launches), job_log(folder.path, self.job_id))
+            record.starting(self.job_id)
+            if changes := ", ".join(changed_code(submission)):
+                log.warning("The code has changed since this job was submitted, and the new one runs: %s.", changes)
+                with suppress(UserError):  # the workers will say what is missing
+                    write_launch_files(self._program(record))
+        if sources := changed_sources(submission):
+            log.warning("%s changed after this job was submitted. It trains on the tokens made before.", sources[0])
+        return 0
+
+    def end(self) -> int:
+        folder, submission, state = self.folder, self.submission, self.folder.state()
+        if state.state == "finished":
+            return self._announce(FINISHED)
+        if state.job_id != self.job_id:
+            return 0
+        facts = launch_facts(folder.path, job_log(folder.path, self.job_id), disk_shortage=disk_shortage(folder))
+        has_lost_a_node = judge(facts).reason is Reason.ERROR and self._has_lost_a_node()
+        fields = self._ask_slurm()
+        if int(fields.get("Restarts", -1)) != self.restarts:
+            log.info("SLURM has given this attempt up, so it leaves the run to the next.")
+            return 0
+        job = JobFacts(self.job_id, fields["JobState"], fields.get("Reason"), "PreemptTime" in fields, has_lost_a_node)
+
+        lock = RunLock(folder.path)
+        if (holder := lock.holder()) and holder.job_id == self.job_id:
+            lock.break_lock()
+        with held_record(folder) as record:
+            facts = replace(facts, job=job, request=folder.stop_request())
+            folder.stop_file.unlink(missing_ok=True)
+            idle = 0 if folder.saved_step() > submission.step_before else submission.idle_attempts + 1
+            requeues = Requeues(self.restarts, folder.config().cluster.max_requeues, fields.get("Requeue") != "0", idle)
+            program = self._program(record) if judge(facts).reason is Reason.OUT_OF_MEMORY else None
+            verdict = conclude(record, facts, Policy(steps_down=True, requeues=requeues), program)
+            if verdict.state == "queued" and counts_as_idle(verdict.reason):
+                submission.model_copy(update={"idle_attempts": idle}).write(folder)
+        return self._announce(verdict)
+
+    def tokenise(self) -> int:
+        if sources := changed_sources(self.submission):
+            log.warning("%s changed after this job was submitted. It is tokenised as it is now.", sources[0])
+        asked = self.submission.asked_config()
+        self.submission.sources = new_submission(asked).sources
+        with write_run(Pipeline().prepare(asked)):
+            self.submission.write(self.folder)
+        return 0
+
+    def fail(self, error: Exception) -> int:
+        """For a job whose ranks cannot start. A run that another command holds is left as it is."""
+        verdict = judge(Facts([Exit(reason=Reason.ERROR, error=str(error), is_explained=True)]))
+        with suppress(UserError), held_record(self.folder) as record:
+            record.ended(verdict)
+        return self._announce(verdict)
+
+    def _announce(self, verdict: Verdict) -> int:
+        if verdict.state == "failed":
+            log.error(verdict.message)
+            return 1
+        if verdict.state == "queued":
+            what, step = PASSING[verdict.reason], self.folder.saved_step()
+            log.info("The job %s. It goes back into the queue, to continue from step %d.", what, step)
+            return REQUEUE
+        if verdict.message:
+            log.warning(verdict.message)
+        log.info(self.folder.outcome())
+        return 0
+
+    def _program(self, record: Record) -> Training:
+        config, asked = self.folder.config(), self.submission.asked_config()
+        architecture, tokens = folder_architecture(self.folder.skeleton, config.model.name), self._tokens()
+        return Training(config, self.folder.path, asked=asked, architecture=architecture, tokens=tokens, record=record)
+
+    def _tokens(self) -> TokenData:
+        return require_data(self.folder, self.folder.state()).tokens
+
+    def _total_steps(self) -> int:
+        return Steps(len(self._tokens().train), self.folder.config().train).total
+
+    def _has_lost_a_node(self) -> bool:
+        """The workers notice minutes before SLURM does, and to them it looks like any crash."""
+        nodes = os.environ.get("SLURM_JOB_NUM_NODES", "1")
+        everywhere = (f"--jobid={os.environ['SLURM_JOB_ID']}", f"--nodes={nodes}", f"--ntasks={nodes}", "--overlap")
+        with suppress(SlurmError):
+            if nodes != "1":
+                slurm("srun", *everywhere, "true")
+            return False
+        return True
+
+    def _ask_slurm(self) -> dict[str, str]:
+        for _ in range(5):
+            with suppress(SlurmError):
+                return job_fields(self.job_id)
+            time.sleep(5)
+        raise RunError("SLURM cannot be reached from this node, so this attempt leaves the run as it is.")
+
+
+def main(action: str, path: str) -> int:
+    log_to_stdout()
+    try:
+        if action in ("adopt", "restart"):
+            adopt(RunFolder.existing(path), fresh=action == "restart")
+            return 0
+        attempt = Attempt(RunFolder.existing(path))
+        if action == "end":
+            return attempt.end()
+        try:
+            return {"begin": attempt.begin, "tokenise": attempt.tokenise}[action]()
+        except UserError as error:
+            return attempt.fail(error)
+    except (UserError, RunError) as error:
+        log.error(str(error))
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

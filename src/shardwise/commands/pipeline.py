@@ -1,0 +1,222 @@
+"""From a config to a run that can start: check, inputs, plan. `write.py` and the launchers take it from there.
+
+`train`, `submit`, a dry run and each trial of a sweep all go this way. Nothing here writes to the run folder.
+"""
+
+import logging
+import os
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardwise.checkpoint.format import list_checkpoints
+from shardwise.commands.base_model import check_weights
+from shardwise.commands.inputs import Inputs, input_paths, read_inputs, with_model_commit, with_weights
+from shardwise.commands.preflight import check_devices, check_disk, check_method
+from shardwise.commands.preview import preview_folder, write_starter
+from shardwise.commands.training_program import Training
+from shardwise.config import Config
+from shardwise.config.rules import check_rules
+from shardwise.config.schema.data import Data
+from shardwise.config.schema.learning import Model
+from shardwise.data.prepare import check_sources
+from shardwise.data.steps import Steps
+from shardwise.data.store import TokenData
+from shardwise.errors import UnrunnableError, UserError
+from shardwise.planner.resolve import Resolved, resolve
+from shardwise.run.folder import RunFolder
+from shardwise.run.identity import check_same_inputs, check_same_settings, check_skipped_steps
+from shardwise.run.lock import RunLock
+from shardwise.run.record import Record
+from shardwise.run.state import RunState
+from shardwise.stored.describe import model_architecture
+from shardwise.stored.quantisation import warn_if_begun_without_scales
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PreparedRun:
+    asked: Config  # with its `auto` values
+    inputs: Inputs
+    resolved: Resolved
+    total_steps: int | None  # None until a job has tokenised the data
+    fresh: bool
+    finished: bool  # there is nothing left to do
+    preview: RunFolder | None  # where a dry run writes, if the run has begun
+    moved_from: list[str]  # outlives `--fresh`, since the folder keeps its name
+
+    @property
+    def config(self) -> Config:
+        return self.resolved.config
+
+    @property
+    def pinned(self) -> Config:
+        """As asked, but with the commit of the model that the run began on."""
+        return self.asked.model_copy(update={"model": self.config.model})
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder.of(self.asked)
+
+    @property
+    def written_to(self) -> RunFolder:
+        return self.preview or self.folder
+
+    def announce(self) -> None:
+        log.info(self.resolved.summary)
+        log.info("%d steps of %d examples, in %s", self.total_steps, self.asked.train.batch_size, self.folder.path)
+
+    def program(self, record: Record) -> Training:
+        architecture, tokens = self.inputs.architecture, self.inputs.tokens
+        return Training(
+            self.config, record.folder.path, asked=self.pinned, architecture=architecture, tokens=tokens, record=record
+        )
+
+    def starter(self, script: str) -> Path:
+        """What the user runs, for one of the scripts that were written to `launch/`."""
+        written = self.written_to.launch / script
+        return write_starter(self.preview, written, self.folder, self.fresh) if self.preview else written
+
+
+class Pipeline:
+    """What several runs have in common is worked out once, so a sweep is a loop over `prepare`."""
+
+    def __init__(self, *, dry_run: bool = False, fresh: bool = False, first_release: bool = False) -> None:
+        """With `first_release`, new runs hold rows out as that did."""
+        self.dry_run, self.fresh, self._first_release = dry_run, fresh, first_release
+        self._checked_sources: set[tuple[Model, Data]] = set()
+        self._inputs: dict[Hashable, Inputs] = {}
+        self._weights: dict[Hashable, Inputs] = {}
+
+    def prepare(self, asked: Config, *, tokenise: bool = True) -> PreparedRun:
+        """The cheap checks come first, and the weights are fetched only for a run that fits."""
+        folder, begun = RunFolder.of(asked), self.check_folder(asked)
+        pinned = with_model_commit(asked, begun)
+        self._check_settings(pinned, begun)
+        inputs = self._read_inputs(pinned, begun, tokenise)
+
+        total_steps = Steps(len(inputs.tokens.train), asked.train).total if inputs.tokens else None
+        finished = bool(begun and total_steps and folder.is_finished(total_steps))
+        if total_steps and not finished:
+            skips = {"run.skip_steps": self.steps_to_skip(asked, begun, total_steps)}
+            asked, pinned = asked.replace(skips), pinned.replace(skips)
+        with unrunnable():
+            if begun:
+                check_devices(pinned, only_warn=self.dry_run or finished)
+            resolved = self.plan(pinned, inputs.tokens)
+        planned_for, inputs = inputs.architecture, self._with_weights(pinned, begun, inputs)
+        if inputs.architecture != planned_for:  # whether the head is tied shows only once it is downloaded
+            resolved = self.plan(pinned, inputs.tokens)
+
+        preview = preview_folder(resolved.config, self.fresh) if self.dry_run and folder.has_begun() else None
+        run = PreparedRun(asked, inputs, resolved, total_steps, self.fresh, finished, preview, folder.earlier_places())
+        _check_against_the_folder(run, begun)
+        return run
+
+    def check_sources(self, asked: Config) -> None:
+        """A run that has begun can do without them."""
+        key = asked.model, asked.data
+        if key not in self._checked_sources and (self.fresh or not RunFolder.of(asked).has_begun()):
+            check_sources(asked)
+            self._checked_sources.add(key)
+
+    def check_folder(self, asked: Config) -> RunState | None:
+        """Returns the state of the run that is to be continued, if there is one."""
+        self.check_sources(asked)
+        folder = RunFolder.of(asked)
+        if not os.path.lexists(folder.path):
+            return None
+        if self.fresh and folder.exists():
+            folder.check_movable(input_paths(asked))
+        folder.check_usable(input_paths(asked))
+        RunLock(folder.path).check_free()
+        if begun := None if self.fresh else begun_run(folder):
+            check_same_settings(begun, asked)
+        return begun
+
+    def steps_to_skip(self, asked: Config, begun: RunState | None, total_steps: int) -> list[int] | None:
+        return asked.run.skip_steps
+
+    def plan(self, config: Config, tokens: TokenData | None) -> Resolved:
+        return resolve(config, tokens)
+
+    def _check_settings(self, config: Config, begun: RunState | None) -> None:
+        architecture = model_architecture(config.model)
+        with unrunnable():
+            check_rules(config)
+            check_method(config, architecture)
+            if not begun:
+                check_devices(config, only_warn=self.dry_run)
+
+    def _read_inputs(self, config: Config, begun: RunState | None, tokenise: bool) -> Inputs:
+        if not tokenise:
+            return Inputs(model_architecture(config.model))
+        key = config.model, config.data, begun and tuple(begun.fingerprints.items())  # a begun run keeps its own tokens
+        if key not in self._inputs:
+            self._inputs[key] = read_inputs(config, begun, self._first_release)
+        return self._inputs[key]
+
+    def _with_weights(self, config: Config, begun: RunState | None, inputs: Inputs) -> Inputs:
+        key = config.model, config.data, config.method.name, bool(begun), tuple(inputs.fingerprints.items())
+        if key not in self._weights:
+            self._weights[key] = inputs = with_weights(config, inputs, download=bool(begun) or not self.dry_run)
+            if inputs.weights and not begun:
+                check_weights(config, inputs.weights, inputs.data)
+            elif not inputs.weights and inputs.data:
+                log.warning(
+                    "A dry run does not download weights. "
+                    "Before you start run.sh by hand, run `hf download %s` and repeat this command.",
+                    config.model.name,
+                )
+        return self._weights[key]
+
+
+@contextmanager
+def unrunnable() -> Iterator[None]:
+    """What is refused in the block is down to this run's settings, and not to a missing file or a typing mistake."""
+    try:
+        yield
+    except UserError as error:
+        raise UnrunnableError(str(error)) from None
+
+
+def begun_run(folder: RunFolder) -> RunState | None:
+    """The state of the run in a folder, if that has anything to lose."""
+    if not folder.exists():
+        return None
+    state = folder.state()
+    for checkpoint in list_checkpoints(folder.checkpoints):
+        checkpoint.manifest()  # refuses a newer format
+    return state if folder.has_begun() else None
+
+
+def _check_against_the_folder(run: PreparedRun, begun: RunState | None) -> None:
+    folder, total_steps = run.folder, run.total_steps
+    if begun and total_steps:
+        check_same_inputs(begun, run.asked, run.inputs.fingerprints, total_steps)
+    if run.finished:
+        return
+    if begun:
+        _check_checkpoints(folder, begun)
+        warn_if_begun_without_scales(folder.skeleton)
+    if total_steps:
+        check_skipped_steps(begun or RunState(), run.asked, folder.saved_step() if begun else 0, total_steps)
+    check_disk(run.resolved, folder, total_steps)
+
+
+def _check_checkpoints(folder: RunFolder, state: RunState) -> None:
+    """Workers share the checksums. A finished run's are read here, so that a launch that cannot work leaves it so."""
+    checkpoints, has_model = list_checkpoints(folder.checkpoints), folder.model.is_dir()
+    if not checkpoints and state.step:
+        problem = "its checkpoints are gone"
+    elif has_model and checkpoints and all(damage := [each.damage(each.files()) for each in checkpoints]):
+        problem = f"its checkpoints are damaged ({checkpoints[0].path.name}: {damage[0]})"
+    else:
+        return
+    from_model = f", or train on in another run.dir with model={folder.model}" * has_model
+    raise UserError(
+        f"{folder.path} had reached step {state.step}, but {problem}. "
+        f"Restore them, start again with --fresh{from_model}."
+    )

@@ -1,0 +1,120 @@
+"""Where a run stands. Asking changes nothing in its folder."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import Field, TypeAdapter
+
+from shardwise.errors import UserError
+from shardwise.launchers.ending import launch_facts, read_output
+from shardwise.launchers.slurm.client import SlurmError
+from shardwise.launchers.slurm.jobs import Job
+from shardwise.launchers.slurm.queue import job_log, job_of
+from shardwise.report import publish_page
+from shardwise.run.folder import RunFolder
+from shardwise.run.launch_notes import LaunchNotes
+from shardwise.run.lifecycle import Facts, JobFacts, judge
+from shardwise.run.lock import Holder, RunLock
+from shardwise.run.metrics import last_evaluation, last_lines, last_steps, seconds_left
+from shardwise.run.record import apply_verdict
+from shardwise.run.state import RunState
+from shardwise.run.submission import read_submission
+
+log = logging.getLogger(__name__)
+
+_SAMPLES = TypeAdapter(list[dict[str, str]])
+
+
+class RunStatus(RunState):
+    """`run.json`, brought up to date, and what the metrics and SLURM add."""
+
+    dir: Path
+    job: Job | None = None
+    log: Path | None = None
+    model_dir: Path | None = None
+    checkpoint_step: int | None = None
+    loss: float | None = None
+    eval_loss: float | None = None
+    tokens_per_s: float | None = None
+    seconds_left: float | None = None
+    script: Path | None = Field(None, exclude=True)  # what starts the run, after `train` with `dry_run`
+    samples: list[dict[str, str]] = Field([])
+
+
+def status(run: str | Path) -> RunStatus:
+    return run_status(RunFolder.existing(run))
+
+
+def run_status(folder: RunFolder, jobs: Mapping[str, Job] | None = None) -> RunStatus:
+    """`jobs` is SLURM's answer, where the caller has asked about many runs at once."""
+    # The lock and SLURM come before the state: a job that ends records that before it lets go.
+    holder, job_id = RunLock(folder.path).holder(), folder.state().job_id
+    job, ask_slurm = None, job_id is not None and (holder is None or holder.job_id == job_id)
+    try:
+        job = job_of(folder, job_id, jobs) if ask_slurm else None
+        answered = True
+    except SlurmError as error:
+        answered, silence = False, str(error).splitlines()[0]
+    result = RunStatus(**folder.state().model_dump(), dir=folder.path, job=job)
+    result.log = max(folder.logs.glob("*.log"), key=lambda path: path.stat().st_mtime, default=None)
+    result.checkpoint_step = folder.saved_step() or None
+    if answered:
+        _bring_up_to_date(result, folder, holder)
+    elif result.state in ("queued", "running"):
+        log.warning("SLURM cannot be asked about job %s, so this may be out of date. %s", job_id, silence)
+    if result.state == "finished" and folder.model.is_dir():
+        result.model_dir = folder.model
+    with suppress(OSError, ValueError):  # there is none, or it is not ours
+        result.samples = _SAMPLES.validate_json(folder.samples_file.read_bytes())
+    _add_metrics(result, folder)
+    return result
+
+
+def _bring_up_to_date(result: RunStatus, folder: RunFolder, holder: Holder | None) -> None:
+    """A job that waits, dies or is cancelled cannot write that down."""
+    job = result.job
+    if job and not job.has_ended:
+        if result.state != "finished":
+            between_attempts = result.state == "queued" and job.state == "COMPLETING"
+            result.state, result.error = "queued" if job.is_waiting or between_attempts else "running", None
+    elif result.state in ("queued", "running") and (job or not holder):
+        apply_verdict(result, judge(_facts_after_the_end(folder, result, job)), folder.saved_step())
+
+
+def _facts_after_the_end(folder: RunFolder, state: RunState, job: Job | None) -> Facts:
+    submission = read_submission(folder)
+    tokenise_job = submission.tokenise_job if submission and not state.inputs else None
+    if tokenise_job and (tokenising := job_log(folder.path, tokenise_job)).exists():
+        return Facts(output=read_output(tokenising))
+    if not state.job_id:
+        facts = Facts(LaunchNotes.latest(folder.path).exits())
+    else:
+        facts = launch_facts(folder.path, job_log(folder.path, state.job_id))
+    if state.state == "queued":  # the notes are those of an attempt that has had its verdict
+        never_started = JobFacts(str(state.job_id), "CANCELLED", is_over=True)
+        facts = replace(facts, exits=(), job=never_started)
+    return replace(facts, job=JobFacts(job.id, job.state, is_over=True)) if job else facts
+
+
+def _add_metrics(result: RunStatus, folder: RunFolder) -> None:
+    if steps := last_steps(folder.metrics_file):
+        result.loss, result.tokens_per_s = steps[-1]["loss"], steps[-1]["tokens_per_s"]
+        result.seconds_left = seconds_left(steps, result.total_steps)
+        if result.state in ("running", "failed"):
+            result.step = last_lines(folder.metrics_file, 1)[0]["step"]  # which may have been skipped
+    if evaluation := last_evaluation(folder.metrics_file):
+        result.eval_loss = evaluation["eval_loss"]
+
+
+def report_run(run: str | Path, output: Path | None = None) -> Path:
+    """The run may be going on, or have failed."""
+    folder = RunFolder.existing(run)
+    status = run_status(folder)
+    if not last_steps(folder.metrics_file, 1):
+        raise UserError(f"{folder.path} has no steps yet (state: {status.state}), so there is nothing to report.")
+    from shardwise.report.run_page import run_page  # matplotlib takes a second
+
+    return publish_page(run_page(folder, status), run, output)

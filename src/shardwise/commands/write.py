@@ -1,0 +1,85 @@
+"""A prepared run becomes a run folder that workers can start from."""
+
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from shardwise.commands.base_model import write_skeleton
+from shardwise.commands.pipeline import PreparedRun, begun_run
+from shardwise.commands.training_program import Training
+from shardwise.config import Config
+from shardwise.data.prepared import PreparedData
+from shardwise.files import drafted, remove_drafts, rescue, write_atomically
+from shardwise.run.folder import RunFolder
+from shardwise.run.identity import check_same_inputs, check_same_settings
+from shardwise.run.lifecycle import FINISHED
+from shardwise.run.record import held_record
+from shardwise.run.state import RunState
+from shardwise.worker.trackers import send_missing_steps
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def write_run(run: PreparedRun) -> Iterator[Training]:
+    """Writes the run folder, and holds its lock."""
+    folder, data = run.written_to, run.inputs.data
+    if run.preview:
+        moves = ", and would move it aside" if run.fresh else ""
+        log.info("This leaves %s as it is%s. The files are in %s.", run.folder.path, moves, folder.path)
+    elif run.fresh and folder.exists():
+        folder.move_aside()
+    folder.create()
+    with held_record(folder) as record:
+        source = folder if run.fresh else run.folder
+        state, begun = source.state() if source.exists() else RunState(), begun_run(source)
+        if begun:  # again, since another command may have begun it while this one prepared
+            check_same_settings(state, run.asked)
+            check_same_inputs(state, run.asked, run.inputs.fingerprints, run.total_steps or state.total_steps)
+        else:
+            state.fingerprints, state.skipped_steps = {}, []
+        if run.preview or not begun:
+            state.total_steps = run.total_steps or 0
+        record.prepared(_with_inputs(state, run))
+        if data and not (begun and folder.skeleton.exists()):
+            _replace_skeleton(run.config, data, folder)
+        program = run.program(record)
+        program.write_plan(run.resolved)
+        folder.stop_file.unlink(missing_ok=True)
+        yield program
+
+
+def record_finished(run: PreparedRun) -> None:
+    """Nothing is left to train, but a tracker may lack steps, and exporting must find a base model that has moved."""
+    folder, state = run.folder, run.folder.state()
+    send_missing_steps(folder, run.asked)
+    recorded = state.state, state.learned, state.inputs.get("weights")
+    if recorded == ("finished", run.asked.learned(), str(run.inputs.weights)):
+        return
+    with suppress(OSError), held_record(folder) as record:  # somebody else's run is finished all the same
+        config = folder.config().replace(run.config.learned())
+        record.prepared(_with_inputs(folder.state(), run))
+        write_atomically(folder.config_file, config.to_yaml())
+        record.ended(FINISHED)
+
+
+def _with_inputs(state: RunState, run: PreparedRun) -> RunState:
+    state.learned, state.commits, state.moved_from = run.asked.learned(), run.inputs.commits, run.moved_from
+    state.held_out_by = "tokens" if run.inputs.first_release else "rows"
+    state.inputs = {}  # until a job has tokenised the data
+    if data := run.inputs.data:
+        state.fingerprints |= run.inputs.fingerprints
+        places = {"tokens": data.folder, "weights": run.inputs.weights}
+        state.inputs = {name: str(path) for name, path in places.items() if path}
+    return state
+
+
+def _replace_skeleton(config: Config, data: PreparedData, folder: RunFolder) -> None:
+    """That of settings that never made a step."""
+    remove_drafts(folder.skeleton)
+    with drafted(folder.skeleton) as new:
+        write_skeleton(config, data, new)
+        if folder.skeleton.exists():
+            rescue(folder.skeleton, [path.name for path in new.iterdir()], folder.path / "exports" / "kept-skeleton")
+            shutil.rmtree(folder.skeleton)

@@ -1,0 +1,28 @@
+"""What a launcher starts: training, or one of the doctor's checks."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shardwise.config import Config
+
+
+@dataclass
+class Program:
+    """A module that runs on every rank. This plain one saves nothing, and needs nothing of Accelerate but its ranks."""
+
+    config: Config  # says where it runs; its hardware and devices are settled
+    folder: Path  # has its launch/ and logs/, and every node sees it
+    module: str
+    arguments: tuple[str, ...] | None = None  # by default the folder, wherever that has been moved
+
+    def deepspeed_settings(self) -> dict[str, Any] | None:
+        """For a program that Accelerate is to prepare DeepSpeed for."""
+        return None
+
+    def step_down(self, error: str) -> bool:
+        """After memory ran out: rewrites the launch files to do the same in less, if there is a way."""
+        return False
+
+    def clean_up(self) -> None:
+        """On the machine that started it, once its processes are gone."""

@@ -1,0 +1,73 @@
+"""Writes a program's `launch/` folder, from the templates in `launch/` and `slurm/`."""
+
+import json
+import os
+import shlex
+import sys
+import sysconfig
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from shardwise.assets import asset_folder
+from shardwise.files import write_atomically
+from shardwise.launchers.program import Program
+
+
+def write_launch_files(program: Program) -> None:
+    launch = launch_folder(program.folder)
+    if settings := program.deepspeed_settings():
+        write_atomically(launch / "deepspeed.json", json.dumps(settings, indent=2) + "\n")
+    else:
+        (launch / "deepspeed.json").unlink(missing_ok=True)
+    render("accelerate.yaml", launch, config=program.config, deepspeed=bool(settings))
+    render("run.sh", launch, config=program.config, program=program, programs=program_folders())
+
+
+def launch_folder(folder: Path) -> Path:
+    """Also makes `logs/`: without it a job fails at once, and cannot say why."""
+    for name in ("logs", "launch"):
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    return folder / "launch"
+
+
+def render(name: str, folder: Path, /, **values: Any) -> Path:
+    return write_script(folder / name, rendered(name, **values))
+
+
+def rendered(name: str, **values: Any) -> str:
+    """From the template of that name in `launch/` or `slurm/`."""
+    return _templates().get_template(f"{name}.j2").render(python=sys.executable, **values)
+
+
+def write_script(path: Path, text: str) -> Path:
+    write_atomically(path, text)
+    if text.startswith("#!"):
+        path.chmod(0o755)
+    return path
+
+
+@cache
+def program_folders() -> str:
+    """Where this Python's `accelerate` and `ninja` are, since its environment may not be activated."""
+    schemes = (sysconfig.get_default_scheme(), sysconfig.get_preferred_scheme("user"))
+    folders = [sysconfig.get_path("scripts", scheme) for scheme in schemes]
+    found = [folder for folder in folders if any((Path(folder) / name).exists() for name in ("accelerate", "ninja"))]
+    return os.pathsep.join(found or [str(Path(sys.executable).parent)])
+
+
+@cache
+def _templates() -> Environment:
+    templates = Environment(
+        loader=FileSystemLoader([asset_folder("launch"), asset_folder("slurm")]),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        auto_reload=False,
+        comment_start_string="{##",  # `{#` is shell
+    )
+    templates.filters["shell"] = lambda value: shlex.quote(str(value))
+    return templates

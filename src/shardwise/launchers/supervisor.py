@@ -1,0 +1,172 @@
+"""What `run.sh` starts on each node: `python -m shardwise.launchers.supervisor NODE_RANK accelerate launch ...`.
+
+It runs that command in its own process, and so is the parent of the node's ranks. It passes signals on to them, and
+notes how they ended. On the first node it also holds the run's lock, decides about hangs, and records the verdict.
+"""
+
+import itertools
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+
+from shardwise.config import Config
+from shardwise.errors import RunError, UserError, first_line
+from shardwise.launchers.ending import conclude, disk_shortage, launch_facts
+from shardwise.launchers.hangs import HangDetector, describe_hang, stacks
+from shardwise.launchers.local import stop_signals
+from shardwise.run.folder import RunFolder
+from shardwise.run.launch_notes import REPORTS_PER_LIMIT, Hang, Hosts, LaunchNotes, Stall
+from shardwise.run.lifecycle import Exit, Reason
+from shardwise.run.lock import TOKEN_VARIABLE
+from shardwise.run.log import log_to_stdout
+from shardwise.run.record import Record, held_record
+
+log = logging.getLogger("shardwise.supervisor")
+
+_LOOK_SECONDS = 1  # for the first node's word that the launch hangs
+_STACK_SECONDS = 0.5  # for a rank to print its stacks; less than `Lifeline` leaves once one has died
+
+
+class Supervisor:
+    def __init__(self, folder: RunFolder, node: int) -> None:
+        self._folder, self._node, self._notes = folder, node, LaunchNotes.of(folder.path)
+        self._signals: list[int] = []
+        self._holding, self._has_ended = ExitStack(), False
+
+    def run(self) -> int:
+        """Returns the exit code."""
+        self._relay_signals()
+        is_run = self._folder.exists()  # the doctor's programs keep no record
+        with self._holding:
+            record = self._take_run() if is_run and self._node == 0 else None
+            os.environ.update(self._notes.environment)
+            if is_run and (config := self._folder.config()).monitor.hang_minutes:
+                threading.Thread(target=self._watch_for_hangs, args=(config,), daemon=True).start()
+            code = self._launch()
+            self._has_ended = True
+            if record and record.lock.is_ours():
+                conclude(record, launch_facts(self._folder.path, disk_shortage=disk_shortage(self._folder)))
+        return code or (128 + self._signals[0] if self._signals else 0)
+
+    def _take_run(self) -> Record:
+        record = self._holding.enter_context(held_record(self._folder, os.environ.get(TOKEN_VARIABLE)))
+        os.environ[TOKEN_VARIABLE] = record.lock.token
+        self._notes.open_unless_announced(len(self._folder.state().launches))
+        return record
+
+    def _launch(self) -> int:
+        try:
+            from accelerate.commands.accelerate_cli import main as accelerate
+
+            accelerate()
+        except SystemExit as exit_:
+            return exit_.code if isinstance(exit_.code, int) else 1
+        except Exception as error:
+            traceback.print_exc()
+            self._notes.write_exits(f"node-{self._node}", *exits_of(error))
+            return 1
+        return 0
+
+    def _relay_signals(self) -> None:
+        """torch would pass one on too, but kills the ranks 30 s later, in the middle of a step or a save."""
+        os.environ["PET_SIGNALS_TO_HANDLE"] = "SIGQUIT"
+        # Python's handlers would wait for the main thread, which is in C for as long as it waits for other nodes.
+        numbers, (reader, writer) = stop_signals(), os.pipe()
+        os.set_blocking(writer, False)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        for number in numbers:
+            signal.signal(number, lambda *_: None)
+        threading.Thread(target=self._listen, args=(reader, numbers), daemon=True).start()
+
+    def _listen(self, reader: int, numbers: list[signal.Signals]) -> None:
+        while True:
+            if (number := os.read(reader, 1)[0]) not in numbers:
+                continue
+            at_once = number == signal.SIGINT and bool(self._signals)  # schedulers repeat SIGTERM
+            self._signals.append(number)
+            ranks = _ranks()
+            _send(ranks, signal.SIGKILL if at_once else signal.SIGTERM)
+            if not ranks and not self._has_ended:  # none has started, so there is nothing to save
+                self._holding.close()
+                os._exit(128 + number)
+
+    def _watch_for_hangs(self, config: Config) -> None:
+        period = 60 * (config.monitor.hang_minutes or 0) / REPORTS_PER_LIMIT
+        detector = HangDetector(config.world_size, period)
+        while not (hang := next(iter(self._notes.read(Hang)), None)):
+            time.sleep(_LOOK_SECONDS if self._node else period)
+            with suppress(OSError):  # the file system's hiccup
+                if self._node == 0 and (hang := self._find_hang(detector)):
+                    time.sleep(2 * _LOOK_SECONDS if config.cluster.nodes > 1 else 0)  # the others' stacks come first
+                    break
+        for process in _ranks():
+            with suppress(psutil.Error, KeyError):
+                if (rank := int(process.environ()["RANK"])) in hang.silent_ranks:
+                    print(f"Stack of rank {rank}, which did not answer:", flush=True)
+                    _send([process], signal.SIGUSR2, signal.SIGCONT)
+                    time.sleep(0.05)
+        time.sleep(_STACK_SECONDS)
+        _send(_ranks(), signal.SIGKILL)
+
+    def _find_hang(self, detector: HangDetector) -> Hang | None:
+        written = sum(path.stat().st_size for path in self._folder.checkpoints.glob(".partial-*/*"))
+        if not (reports := detector.look(self._notes.read(Stall), written)):
+            return None
+        hosts = next((each.by_rank for each in self._notes.read(Hosts)), ["its node"] * detector.world_size)
+        message, hang = describe_hang(reports, hosts), Hang(silent_ranks=sorted({*range(len(hosts))} - reports.keys()))
+        log.error(message)
+        print(stacks(reports), flush=True)
+        self._notes.write_exits("hang", Exit(reason=Reason.HANG, error=message, is_explained=True))
+        self._notes.write(hang)
+        return hang
+
+
+def exits_of(error: Exception) -> list[Exit]:
+    """From what torch's launcher raised. The rank that it blames comes first, and those that it ended itself last."""
+    if not (failures := getattr(error, "failures", None)):
+        return [Exit(reason=Reason.ERROR, error=f"{type(error).__name__}: {first_line(error)}")]
+    blamed = min(failures, key=lambda rank: failures[rank].timestamp)
+    ranks = sorted(failures, key=lambda rank: (rank != blamed, failures[rank].exitcode == -signal.SIGTERM))
+    return [Exit(rank, status=failures[rank].exitcode) for rank in ranks]
+
+
+def _ranks() -> list[psutil.Process]:
+    """Unlike the launcher's other children, each leads a process group."""
+    found = []
+    for child in psutil.Process().children():
+        with suppress(ProcessLookupError):
+            if os.getpgid(child.pid) == child.pid:
+                found.append(child)
+    return found
+
+
+def _send(ranks: list[psutil.Process], *numbers: signal.Signals) -> None:
+    for rank, number in itertools.product(ranks, numbers):
+        with suppress(ProcessLookupError):
+            os.killpg(rank.pid, number)
+
+
+def main() -> int:
+    log_to_stdout()
+    node, sys.argv = int(sys.argv[1]), sys.argv[2:]
+    try:
+        return Supervisor(RunFolder(Path.cwd().parent), node).run()  # run.sh works in launch/
+    except (UserError, RunError) as error:
+        log.error(str(error))
+        LaunchNotes.of(Path.cwd().parent).write_error(f"node-{node}", str(error))
+        return 1
+
+
+if __name__ == "__main__":
+    code = main()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)  # taking torch apart takes half a second

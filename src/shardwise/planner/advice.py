@@ -1,0 +1,160 @@
+"""A prediction in words: what was chosen, what limits it, and what to change."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from shardwise.config import Config
+from shardwise.config.rules import conflict
+from shardwise.planner.candidate import Candidate
+from shardwise.planner.limits import divisors, shares_prefixes
+from shardwise.planner.search import any_fits
+from shardwise.planner.workload import Workload
+from shardwise.spec.tables import METHODS
+from shardwise.units import GIB, format_estimate
+
+_MOST_DEVICES = 16384
+_SHORTEST = 128
+_NOTICEABLE = 0.1  # of a step
+_BUSY_ENOUGH = 0.75
+
+
+def typed(settings: dict[str, Any]) -> list[str]:
+    return [f"{key}={value}" for key, value in settings.items()]
+
+
+def devices(candidate: Candidate) -> str:
+    count = candidate.layout.world_size
+    if candidate.part.on_cpu:
+        return "1 CPU process" if count == 1 else f"{count} CPU processes"
+    return f"{count:,} x {candidate.part.hardware.name}"
+
+
+def memory_needed(candidate: Candidate) -> str:
+    memory, device = candidate.memory, candidate.part.device
+    on_host = device.host_capacity and memory.host > device.host_capacity and memory.total <= device.capacity
+    if device.host_capacity and (on_host or candidate.part.on_cpu):
+        return f"{memory.host / GIB:,.1f} GiB of a node's {device.host_capacity / GIB:,.1f} GiB of RAM"
+    return f"{memory.total / GIB:,.1f} GiB of a device's {device.capacity / GIB:,.1f} GiB"
+
+
+def summary(candidate: Candidate, steps: int | None) -> str:
+    how = ", compiled" if candidate.layout.compiled else ""
+    line = f"Plan: {' '.join(typed(candidate.layout.overrides()))} on {devices(candidate)}{how}."
+    line += f" Predicted: {memory_needed(candidate)}"
+    if candidate.part.on_cpu:  # nothing tells how fast a CPU is
+        return f"{line}."
+    line += f", {candidate.tokens_per_s_per_device:,.0f} tokens/s a device"
+    return f"{line}, {format_estimate(steps * candidate.seconds)}." if steps else f"{line}."
+
+
+def limit(candidate: Candidate) -> str:
+    """One sentence on what most holds a layout back."""
+    if not candidate.fits:
+        parts = vars(candidate.memory.phases[candidate.memory.peak_phase])
+        largest = max(parts, key=parts.__getitem__)
+        return f"It is limited by memory: it needs {memory_needed(candidate)}, and the largest part is {largest}."
+    seconds = candidate.speed.seconds
+    shares = {name: value / seconds.total for name, value in vars(seconds).items() if name != "arithmetic"}
+    shares["idle"] = 1 - candidate.busy_share
+    name = max(shares, key=shares.__getitem__)
+    if shares[name] < _NOTICEABLE:
+        return f"It is limited by arithmetic, which is {seconds.arithmetic / seconds.total:.0%} of a step."
+    share, part, hiding = f"{shares[name]:.0%} of a step", candidate.part, candidate.speed.hiding_tokens
+    crosses = part.shard_group.crosses_nodes or part.copy_group.crosses_nodes
+    tokens = (
+        f"about {hiding:,} tokens a device at once would hide it"
+        if hiding
+        else "twice the tokens a device would halve that"
+    )
+    causes = {
+        "idle": f"the batch: devices are idle for {share}, so raise train.batch_size or use fewer of them",
+        "recomputation": f"memory: recomputing activations takes {share}",
+        "network": f"the network {'between nodes' if crosses else 'inside the node'}: it waits for {share}; {tokens}",
+        "exchange": f"the exchange of activations between devices, which takes {share}",
+        "bubble": f"the pipeline's bubble, which is {share}; more micro-batches in a step would shrink it",
+        "offload": f"offloading: moving the state takes {share}; a larger micro-batch would lessen that",
+        "optimizer": f"the optimizer, which takes {share}; a larger train.batch_size would lessen that",
+    }
+    return f"It is limited by {causes[name]}."
+
+
+def warnings(config: Config, candidates: list[Candidate]) -> list[str]:
+    hardware, world_size, found = candidates[0].part.hardware, candidates[0].layout.world_size, []
+    # Splitting each example over idle devices fills them, at a cost that a larger batch would spare.
+    fitting = [candidate for candidate in candidates if candidate.fits] or candidates[:1]
+    plainest = min(fitting, key=lambda candidate: candidate.layout.devices_per_replica)
+    if plainest.busy_share < _BUSY_ENOUGH:
+        unless = "" if plainest is candidates[0] else " unless each example is split among them"
+        found.append(
+            f"train.batch_size={config.train.batch_size} is too small to fill {world_size:,} devices: they are "
+            f"busy {plainest.busy_share:.0%} of the time{unless}. Raise it, or use fewer devices."
+        )
+    if not hardware.is_cpu and not hardware.peak_tflops:
+        found.append(
+            f"hardware={hardware.name} has no peak_tflops, so its speed is a guess. "
+            "docs/planner.md shows how to write a sheet."
+        )
+    return found
+
+
+def remedies(config: Config, workload: Workload) -> list[str]:
+    """Changes that each make the run fit, as one would type them. `config` has its target, and its `auto`s still."""
+    opened = _opened(config)
+    for attempt in [{}, opened] if opened else [{}]:
+        ladders = [[opened] if opened and not attempt else [], *_ladders(config.replace(attempt), workload)]
+        found = [
+            next((attempt | step for step in steps if _fits(config, workload, attempt | step)), None)
+            for steps in ladders
+        ]
+        if any(found):
+            return [_as_typed(changes) for changes in found if changes]
+    return []
+
+
+def no_fit(config: Config, leanest: Candidate, fixes: list[str]) -> str:
+    problem = (
+        f"{config.model.name} does not fit on {devices(leanest)}. At its leanest, with "
+        f"{' '.join(typed(leanest.layout.overrides()))}, it needs {memory_needed(leanest)}."
+    )
+    if not fixes:
+        return f"{problem} No single change is enough: choose a smaller model, or larger hardware."
+    return f"{problem} Each of these would fit:" + "".join(f"\n  {fix}" for fix in fixes)
+
+
+def _opened(config: Config) -> dict[str, Any]:
+    """What the user fixed, handed back to `auto`."""
+    settings = config.settings()
+    keys = ("strategy.name", "compute.micro_tokens", "compute.gradient_checkpointing")
+    opened: dict[str, Any] = {key: "auto" for key in keys if settings[key] != "auto"}
+    return opened | {key: True for key in ("compute.fused_loss", "compute.fused_optimizer") if not settings[key]}
+
+
+def _ladders(config: Config, workload: Workload) -> Iterator[list[dict[str, Any]]]:
+    """Each kind of change, mildest step first."""
+    nodes, per_node = config.cluster.nodes, int(config.cluster.devices)
+    if not config.hardware.is_cpu:
+        full_node = max(per_node, config.hardware.devices_per_node or 1)
+        more: list[dict[str, Any]] = [{"cluster.devices": size} for size in divisors(full_node) if size > per_node]
+        filled = more[-1] if more else {}
+        counts = (nodes * 2**power for power in range(1, 12))
+        yield more + [filled | {"cluster.nodes": count} for count in counts if count * full_node <= _MOST_DEVICES]
+        if config.offload.name != "nvme":
+            nvme = {"offload.name": "nvme", "offload.path": config.offload.path or "FOLDER"}
+            yield [{"offload.name": "cpu_optimizer"}, {"offload.name": "cpu"}, nvme]
+    methods = list(METHODS)
+    yield [{"method.name": name} for name in methods[methods.index(config.method.name) + 1 :]]
+    lengths = (2**power for power in range(workload.longest.bit_length(), 0, -1))
+    yield [{"data.max_length": length} for length in lengths if _SHORTEST <= length < workload.longest]
+
+
+def _fits(config: Config, workload: Workload, changes: dict[str, Any]) -> bool:
+    changed = config.replace(changes)
+    workload = dataclasses.replace(workload, share=shares_prefixes(changed, workload.model))  # adapters may drop out
+    if "data.max_length" in changes:  # the data would be cut anew, so assume the worst of it
+        workload = Workload.of(changed, workload.model, None)
+    return not conflict(changed) and any_fits(changed, workload)
+
+
+def _as_typed(changes: dict[str, Any]) -> str:
+    return " ".join(typed({key.removesuffix(".name"): value for key, value in changes.items()})).replace("True", "true")

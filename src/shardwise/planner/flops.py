@@ -1,0 +1,66 @@
+"""The arithmetic that a step really needs. Recomputation is never counted."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from shardwise.config.schema.hardware import Hardware
+from shardwise.data.packing import Group, label_count, shared_lengths
+from shardwise.spec.architecture import Architecture
+from shardwise.spec.tables import MethodSettings, PrecisionSpec
+
+PRODUCT_FLOPS = 2  # for each weight and token: a multiplication and an addition
+ATTENTION_FLOPS = 2 * PRODUCT_FLOPS  # for each pair and number of a query: the scores, and the sum of the values
+
+
+@dataclass(frozen=True)
+class Work:
+    """What some micro-batches hold."""
+
+    rows: float = 0  # computed tokens
+    keys: float = 0  # tokens of the examples, all of which attention sees
+    labels: float = 0
+    pairs: float = 0  # query-key pairs, averaged over the layers
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(
+            self.rows + other.rows, self.keys + other.keys, self.labels + other.labels, self.pairs + other.pairs
+        )
+
+    def __mul__(self, times: float) -> "Work":
+        return Work(self.rows * times, self.keys * times, self.labels * times, self.pairs * times)
+
+
+def attended_pairs(model: Architecture, length: int) -> float:
+    """Of causal attention over one sequence, averaged over the layers."""
+
+    def causal(tokens: int) -> float:
+        return tokens * (tokens + 1) / 2
+
+    unseen = sum(layers * causal(max(0, length - window)) for window, layers in model.windows.items() if window)
+    return causal(length) - unseen / model.depth
+
+
+def group_work(model: Architecture, group: Group, share: bool) -> Work:
+    lengths, shared = [len(sequence.tokens) for sequence in group], shared_lengths(group, share)
+    pairs = sum(attended_pairs(model, n) for n in lengths) - sum(attended_pairs(model, n) for n in shared)
+    return Work(sum(lengths) - sum(shared), sum(lengths), label_count(group), pairs)
+
+
+def needed_flops(model: Architecture, method: MethodSettings, work: Work) -> float:
+    """Each product is done forward, again for its input's gradient and, unless it is frozen, for its own."""
+    trained, frozen = 3, 2
+    per_weight = PRODUCT_FLOPS * (frozen if method.adapters else trained)
+    layer = per_weight * model.layer.active_weights + trained * PRODUCT_FLOPS * model.layer.adapter_parameters(method)
+    attention = trained * ATTENTION_FLOPS * model.layer.query_width
+    head = per_weight * model.embedding_parameters
+    return model.depth * (layer * work.rows + attention * work.pairs) + head * work.labels
+
+
+def step_flops(model: Architecture, method: MethodSettings, groups: Iterable[Group], share: bool) -> float:
+    return needed_flops(model, method, sum((group_work(model, group, share) for group in groups), Work()))
+
+
+def peak_flops(hardware: Hardware, precision: PrecisionSpec) -> float | None:
+    """Of one device; None where the sheet does not say."""
+    tflops = (not precision.is_16_bit and hardware.fp32_tflops) or hardware.peak_tflops
+    return tflops * 1e12 if tflops else None

@@ -1,0 +1,98 @@
+"""What a model allows: its parallel degrees, compiling and shared prefixes; and the `Layout` that follows."""
+
+import math
+from collections.abc import Callable
+
+from shardwise.config import Config
+from shardwise.errors import UserError
+from shardwise.spec.architecture import Architecture
+from shardwise.spec.layout import Layout
+from shardwise.spec.tables import PRECISIONS, STRATEGIES, StrategySpec
+
+# What keeps a layer from being one graph: when it applies, and why.
+COMPILE_OBSTACLES: dict[str, tuple[Callable[[StrategySpec, Architecture], object], str]] = {
+    "strategy=zero3": (lambda strategy, _: not strategy.compiles, "it gathers weights all through a layer"),
+    "a model with experts": (lambda _, model: model.layer.experts, "the shapes in a layer depend on the routing"),
+    "attention dropout": (lambda _, model: model.dropout, "it needs the plain kernel, which cannot repeat its masks"),
+}
+
+
+def layout_of(config: Config, model: Architecture) -> Layout:
+    """Of a config that says how to compute, such as a run's config.yaml. The planner and the workers both go by it."""
+    schedule = config.parallel.schedule
+    settled = {
+        **{f"parallel.{axis}": degree for axis, degree in config.parallel.degrees.items()},
+        "parallel.schedule": "1f1b" if schedule == "auto" else schedule,
+        "compute.share_prefixes": shares_prefixes(config, model),
+        "compute.compile": compiles(config, STRATEGIES[config.strategy.name], model),
+    }
+    return Layout.from_settings(config.settings() | settled)
+
+
+def compile_obstacle(strategy: StrategySpec, model: Architecture) -> str | None:
+    return next((name for name, (applies, _) in COMPILE_OBSTACLES.items() if applies(strategy, model)), None)
+
+
+def compiles(config: Config, strategy: StrategySpec, model: Architecture) -> bool:
+    """`auto` counts as a long run. In fp32 the products take nearly all the time, and on a CPU too."""
+    gains = not config.hardware.is_cpu and PRECISIONS[config.compute.precision].is_16_bit
+    wanted = gains if config.compute.compile == "auto" else config.compute.compile
+    return wanted and not compile_obstacle(strategy, model)
+
+
+def layout_dependence(config: Config, model: Architecture) -> list[str]:
+    """What this run uses of the few things that make the result depend on how a step is laid out."""
+    used = {
+        "dropout": model.dropout or (config.method.adapters and config.method.dropout),
+        "an expert-balancing loss": config.model.balancing_loss,
+        "length-dependent RoPE": model.length_dependent_rope,
+    }
+    return [name for name, is_used in used.items() if is_used]
+
+
+def shares_prefixes(config: Config, model: Architecture) -> bool:
+    """Only where that cannot change the result."""
+    return config.compute.share_prefixes and not layout_dependence(config, model)
+
+
+def divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
+
+
+def tensor_degrees(model: Architecture) -> list[int]:
+    layer = model.layer
+    return divisors(math.gcd(layer.heads, layer.kv_heads, 0 if layer.experts else layer.intermediate))
+
+
+def context_degrees(model: Architecture, tensor: int) -> list[int]:
+    return divisors(model.layer.heads // tensor)
+
+
+def check_degrees(config: Config, model: Architecture) -> None:
+    tensor, context, pipeline = config.parallel.degrees.values()
+    layer, devices_per_replica = model.layer, config.parallel.devices_per_replica
+    if tensor not in (valid := tensor_degrees(model)):
+        raise UserError(
+            f"parallel.tensor={tensor} does not divide the model's {layer.heads} heads, "
+            f"{layer.kv_heads} key-value heads and MLP width of {layer.intermediate}. Choose from {_listed(valid)}."
+        )
+    if context not in (valid := context_degrees(model, tensor)):
+        raise UserError(
+            f"parallel.context={context} does not divide the {layer.heads // tensor} heads "
+            f"that a device has at parallel.tensor={tensor}. Choose from {_listed(valid)}."
+        )
+    if pipeline > model.depth:
+        raise UserError(
+            f"parallel.pipeline={pipeline} is more than the model's {model.depth} layers. "
+            f"Choose from 1 to {model.depth}."
+        )
+    if config.world_size % devices_per_replica:
+        raise UserError(
+            f"parallel.tensor x parallel.context x parallel.pipeline = {devices_per_replica} does not divide "
+            f"the {config.world_size} devices. Make it one of {_listed(divisors(config.world_size))}, "
+            "or change cluster.devices or cluster.nodes."
+        )
+
+
+def _listed(numbers: list[int]) -> str:
+    return ", ".join(map(str, numbers))

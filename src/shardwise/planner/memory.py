@@ -1,0 +1,193 @@
+"""A device's memory. Different things are alive in each phase of a step, and the peak is the fullest phase."""
+
+import math
+from dataclasses import dataclass, replace
+
+from shardwise.planner import activations
+from shardwise.planner.buffers import engine_buffers
+from shardwise.planner.placement import Placement, Stage
+from shardwise.planner.workload import Load
+from shardwise.spec.tables import FP32_BYTES, LOSS_CHUNK_LABELS, ZERO_SWAP_BUFFERS
+from shardwise.units import GIB
+
+# What torch does not count. These are assumed; docs/planner.md compares the totals with published runs.
+CUDA_CONTEXT = 0.9 * GIB
+NCCL_BUFFERS = 1.0 * GIB  # with several devices
+NCCL_COMMUNICATOR = 0.5 * GIB
+FRAGMENTATION = 0.1  # of what is allocated and freed within a step
+PROCESS = {"cpu": 0.5 * GIB, "gpu": 3 * GIB}  # host memory of a worker's libraries
+
+# Read off torch and DeepSpeed.
+_STATE_SWAP_BUFFERS = 16  # on the host, for the optimizer: eight in fp32, each counted as two in 16 bits
+_NORM_BACKWARD_TENSORS, _FUSED_NORM_BACKWARD_TENSORS = 4, 2  # the unfused ones are in fp32
+_UNFUSED_LOSS_TENSORS = 3  # in fp32: the log-probabilities, their gradient and the logits' gradient
+
+
+@dataclass(frozen=True)
+class MemoryParts:
+    weights: float = 0
+    gradients: float = 0
+    optimizer: float = 0
+    activations: float = 0
+    logits: float = 0
+    buffers: float = 0
+
+    @property
+    def total(self) -> float:
+        return sum(vars(self).values())
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes."""
+
+    phases: dict[str, MemoryParts]
+    peak_phase: str
+    peak: float  # of tensors, as torch counts it
+    total: float  # with the context and the allocator's slack
+    host: float  # of a node
+    nvme: float  # of a node
+
+    @property
+    def largest(self) -> MemoryParts:
+        """Each part at its own largest. They add up to more than the peak."""
+        return MemoryParts(*map(max, zip(*(vars(parts).values() for parts in self.phases.values()), strict=True)))
+
+
+def predict_memory(part: Placement, load: Load) -> Memory:
+    return max((_Step(part, stage, load).memory() for stage in part.stages), key=lambda memory: memory.total)
+
+
+class _Step:
+    """One step on one device of a stage."""
+
+    def __init__(self, part: Placement, stage: Stage, load: Load) -> None:
+        self.part, self.stage, self.layout = part, stage, (layout := part.layout)
+        self.rows, self.labels = load.largest.rows / layout.context, load.largest.labels / layout.context
+        self.expansion = load.largest.keys / load.largest.rows
+        self.accumulates = load.most_micro_batches > 1 or layout.is_interleaved
+        self.in_flight = part.timetable(load.most_micro_batches).in_flight(stage.index)
+        self.trained = part.trained(stage)
+
+        sharded = layout.state_bytes.sharded(layout.strategy.stage, layout.shards)
+        weight_shards = layout.shards if layout.strategy.stage == 3 or layout.strategy.is_mesh else 1
+        self.state = MemoryParts(
+            weights=(self.trained * layout.state_bytes.weights + part.frozen_bytes(stage)) / weight_shards,
+            gradients=self.trained * sharded.gradients,
+            optimizer=self.trained * sharded.optimizer,
+        )
+        self.resident, self.on_host, self.on_disk = self._offloaded()
+
+    def _offloaded(self) -> tuple[MemoryParts, float, float]:
+        """The state that stays on the device, and the bytes that go to the host and to its disk."""
+        part, layout, state = self.part, self.layout, self.state
+        if not layout.offloads:
+            return state, 0, 0
+        if layout.offload == "nvme":
+            swap_buffer = part.model.largest_parameter / layout.shards * part.compute_bytes
+            return MemoryParts(), state.gradients + (ZERO_SWAP_BUFFERS + _STATE_SWAP_BUFFERS) * swap_buffer, state.total
+        stays = MemoryParts(weights=state.weights) if layout.offload == "cpu_optimizer" else MemoryParts()
+        staging = 0.0  # DeepSpeed's optimizer on the host reads its own copy of the gradients
+        if layout.strategy.is_deepspeed:
+            staging = self.trained / layout.shards * part.master_bytes
+            if layout.strategy.stage < 3:  # these stages add the gradients up on the device
+                stays = replace(stays, gradients=state.gradients)
+                on_its_way = 0 if part.adapters else part.model.largest_parameter
+                staging += (self.trained / layout.shards + on_its_way) * part.compute_bytes
+        if part.on_cpu:
+            return replace(state, optimizer=state.optimizer + staging), 0, 0
+        return stays, state.total - stays.total + staging, 0
+
+    def memory(self) -> Memory:
+        layout, phases = self.layout, self.phases()
+        peak, peak_phase = max((parts.total, name) for name, parts in phases.items())
+        total = peak + FRAGMENTATION * max(0, peak - self.resident.total)
+        if self.part.on_cpu:
+            host = total = total + self.on_host + PROCESS["cpu"]
+        else:
+            total += CUDA_CONTEXT + (NCCL_BUFFERS if layout.world_size > 1 else 0)
+            total += NCCL_COMMUNICATOR * self.part.communicators
+            host = self.on_host + PROCESS["gpu"]
+        return Memory(phases, peak_phase, peak, total, layout.devices * host, layout.devices * self.on_disk)
+
+    def phases(self) -> dict[str, MemoryParts]:
+        """In the order in which they come, from the end of the forward pass."""
+        part, layout, stage, rows = self.part, self.layout, self.stage, self.rows
+        engine = engine_buffers(part, stage)
+
+        def phase(done: float, activations: float, buffers: float, logits: float = 0) -> MemoryParts:
+            """`done` counts the parameters whose gradient the backward pass has reached."""
+            share = 1 if self.accumulates or engine.keeps_gradients else min(1, done / max(self.trained, 1))
+            state = self.resident
+            return MemoryParts(state.weights, state.gradients * share, state.optimizer, activations, logits, buffers)
+
+        # Activations. A layer's input is among what its first norm keeps, unless the norm had to cast it.
+        hidden = rows * activations.hidden_state_bytes(part)
+        kept = rows * activations.kept_bytes(part, self.expansion)
+        uncast_input = 0 if part.residual_bytes == FP32_BYTES or activations.keeps_norm_inputs(part) else hidden
+        open_layer = rows * (activations.layer_bytes(part, self.expansion) + activations.backward_bytes(part))
+        open_layer += uncast_input if layout.recomputes else 0
+        layers = stage.layers / part.chunks_per_stage
+        waiting = self._waiting_bytes(layers * kept + hidden + (0 if layout.recomputes else uncast_input), hidden)
+        below_top = waiting + (math.ceil(layers) - 1) * kept
+
+        # Under autocast the products keep a bf16 copy of their weights, as they keep their inputs.
+        casts_weights = layout.has_plain_parameters and layout.precision.is_mixed
+        layer_cast = part.compute_bytes * part.layer_trained if casts_weights else 0
+        kept_cast = 0 if layout.recomputes else layer_cast
+        casts_below = (stage.layers - 1) * kept_cast
+        top, bottom = engine.top_layer + casts_below + layer_cast, engine.bottom_layer + layer_cast
+
+        final_norm = norm_backward = gathered = logits = head_buffers = head = 0.0
+        if stage.last:
+            final_norm = rows * part.residual_width * activations.norm_bytes(part)
+            unfused = _NORM_BACKWARD_TENSORS * FP32_BYTES * rows * part.residual_width
+            norm_backward = _FUSED_NORM_BACKWARD_TENSORS * hidden if part.has_fused_kernels else unfused
+            gathered = rows * activations.gathered_bytes(part)
+            logits, head_buffers = self._loss_bytes()
+            is_sharded = layout.uses_fsdp or (layout.strategy.is_deepspeed and layout.strategy.stage)
+            head = 0 if part.model.tied or is_sharded else part.head_trained
+
+        layer, whole_pass = part.layer_trained, below_top + kept + final_norm
+        all_but_one = head + (stage.layers - 1) * layer
+        at_loss = engine.loss + head_buffers + casts_below + kept_cast
+        return {
+            "loss": phase(0, whole_pass + hidden + gathered, at_loss, logits),
+            "final norm": phase(head, whole_pass + norm_backward, top),
+            "top layer": phase(head, below_top + open_layer, top + engine.first_gradient),
+            "top layer's gradients": phase(head + layer, below_top + hidden, top + engine.layer_gradients),
+            "second layer": phase(
+                head + layer, below_top - kept + open_layer, engine.next_layer + casts_below + engine.first_gradient
+            ),
+            "bottom layer": phase(all_but_one, waiting + open_layer, bottom + engine.first_gradient),
+            "bottom layer's gradients": phase(all_but_one + layer, waiting + hidden, bottom + engine.layer_gradients),
+            "embedding": phase(self.trained - engine.unreduced, waiting + hidden, engine.embedding),
+            "reduction": phase(self.trained, 0, engine.reduction),
+            "optimizer": phase(self.trained, 0, engine.optimizer),
+        }
+
+    def _waiting_bytes(self, chunk: float, hidden: float) -> float:
+        """What is alive all through a chunk's backward pass: the other chunks in flight, and its own ends."""
+        cosines_and_sines = 2 * self.rows * self.part.model.layer.head_dim * self.part.residual_bytes
+        output_and_gradient = 2 * hidden if not self.stage.last or self.layout.is_interleaved else 0
+        return (self.in_flight - 1) * chunk + self.in_flight * cosines_and_sines + output_and_gradient
+
+    def _loss_bytes(self) -> tuple[float, float]:
+        """Logits with the labels' hidden states; and the head's cast and gradient."""
+        part, layout, compute = self.part, self.layout, self.part.compute_bytes
+        vocab, is_16_bit = part.head_parameters / part.model.hidden, layout.precision.is_16_bit
+        cast_bytes = compute if part.autocast else 0
+        cast = cast_bytes * part.head_parameters
+        if not layout.fused_loss and layout.tensor == 1:
+            return _UNFUSED_LOSS_TENSORS * FP32_BYTES * self.labels * vocab, cast
+
+        chunks = math.ceil(self.labels / LOSS_CHUNK_LABELS) if layout.fused_loss else 1
+        logits, gradient = self.labels / max(chunks, 1) * vocab, part.head_trained * FP32_BYTES
+        # Compiled, the softmax writes a second tensor. Eagerly, it works in place, on an fp32 copy if it needs one.
+        beside_logits = compute if layout.compiled else FP32_BYTES if is_16_bit else 0
+        in_softmax = logits * (compute + beside_logits), gradient if chunks > 1 else 0
+        has_own_product = (chunks > 1 or is_16_bit) and not part.has_fused_kernels
+        in_product = logits * compute, gradient + (part.head_trained * compute if has_own_product else 0)
+        logits, gradient = max(in_softmax, in_product, key=sum)
+        hidden = self.labels * part.model.hidden * (part.residual_bytes + compute + cast_bytes)
+        return logits + hidden, cast + gradient

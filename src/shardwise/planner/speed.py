@@ -1,0 +1,273 @@
+"""The seconds of a step: arithmetic at a sustained rate, traffic to memory, and the transfers that nothing hides."""
+
+import math
+from dataclasses import dataclass
+
+from shardwise.planner.device import HOST_BYTES_PER_S
+from shardwise.planner.flops import ATTENTION_FLOPS, PRODUCT_FLOPS, Work
+from shardwise.planner.placement import Placement, Stage
+from shardwise.planner.workload import Load
+from shardwise.spec.layout import Layout
+
+# Fitted to the published runs in docs/planner.md.
+ATTENTION_SHARE = 0.6  # flash attention's rate, as a share of a matrix product's
+COMPILED_TRAFFIC = 0.2  # what is left of the elementwise traffic and of the kernels once torch.compile has fused them
+OVERLAP = 0.6  # the share of a transfer that arithmetic hides, while there is arithmetic to hide behind
+
+# Assumed.
+KERNEL_SECONDS = 10e-6  # for Python to launch one
+_HOOK_KERNELS = {"ddp": 0, "mesh": 25, "deepspeed": 60}  # an engine's hooks on a layer, as so many launches
+_EAGER_RELAUNCH = 3  # a recomputation's time on the host, in forward passes: each saved tensor meets Python twice
+
+# Both passes, as multiples of the forward pass.
+_BOTH_PASSES = 3
+_BOTH_PASSES_FROZEN = 2  # a frozen weight needs no gradient
+_BOTH_PASSES_OF_ATTENTION = 3.5  # FlashAttention's backward pass repeats the scores (Dao, 2023)
+
+# Counted from the stock layer's operators: kernels, and how often a tensor is read or written, or in how many bytes.
+_FORWARD_KERNELS, _ADAPTER_KERNELS = 45, 6
+_NORMS = 2  # in a layer
+_READ_AND_WRITTEN = 2
+_ADDITION_TOUCHES = 3  # two terms and their sum
+_STOCK_NORM_FP32_BYTES, _STOCK_NORM_TOUCHES = 26, 5  # it works in fp32, one operation at a time
+_ROTARY_TOUCHES, _GATING_TOUCHES, _ROUTING_TOUCHES = 10, 5, 3
+_STOCK_ADAPTER_INPUT_BYTES, _STOCK_ADAPTER_OUTPUT_BYTES = 6, 16
+_LOGIT_BYTES, _COMPILED_LOGIT_BYTES = 40, 14
+_ADAMW_TOUCHES, _FUSED_ADAMW_TOUCHES = 22, 10  # with clipping
+_DEEPSPEED_STEP_TOUCHES = 4  # it copies gradients in and weights out
+
+
+@dataclass(frozen=True)
+class Seconds:
+    """Of one step, on the slowest device. The parts add up."""
+
+    arithmetic: float  # what the step needs, with its elementwise work
+    recomputation: float
+    network: float  # gathering weights and reducing gradients, where arithmetic does not hide it
+    exchange: float  # of activations, under tensor, context and pipeline parallelism
+    bubble: float
+    offload: float
+    optimizer: float
+
+    @property
+    def total(self) -> float:
+        return sum(vars(self).values())
+
+
+@dataclass(frozen=True)
+class Speed:
+    seconds: Seconds
+    hiding_tokens: int | None  # when transfers outlast the arithmetic: the tokens a device from which they would not
+
+
+def predict_speed(part: Placement, load: Load) -> Speed:
+    return max((_stage_speed(part, stage, load) for stage in part.stages), key=lambda speed: speed.seconds.total)
+
+
+def _stage_speed(part: Placement, stage: Stage, load: Load) -> Speed:
+    layout, micro_batches = part.layout, load.micro_batches
+    work = load.busiest * (1 / micro_batches / layout.context)
+    accumulation = _accumulation_seconds(part, stage, micro_batches)
+
+    def passes(work: Work) -> tuple[float, float]:
+        """For one micro-batch: what it needs, and its recomputation."""
+        needed, repeated = _layer_seconds(part, work)
+        head = _head_seconds(part, work) if stage.last else 0
+        return stage.layers * needed + head + accumulation, stage.layers * repeated
+
+    needed, repeated = passes(work)
+    computing = needed + repeated
+    per_micro_batch, per_step = _network_seconds(part, stage)
+    if layout.is_interleaved and not layout.reduces_once:
+        per_step *= layout.pipeline  # all stages wait for each one's in turn
+    with_last = per_micro_batch + per_step
+
+    def unhidden(transfer: float) -> float:
+        return transfer - _overlap(part) * min(transfer, computing)
+
+    exchange = micro_batches * _exchange_seconds(part, stage, work)
+    idle = part.timetable(math.ceil(micro_batches)).idle_share
+    bubble = (micro_batches * computing + exchange) * idle / (1 - idle)
+    if layout.is_interleaved and not stage.last:  # the stages keep in step, so all wait for a long last chunk
+        has_no_layer = part.stages[-1].layers < part.chunks_per_stage
+        spared = sum(_layer_seconds(part, work)) if has_no_layer else 0
+        bubble += micro_batches * max(0, _head_seconds(part, work) - spared)
+
+    seconds = Seconds(
+        arithmetic=micro_batches * needed,
+        recomputation=micro_batches * repeated,
+        network=(micro_batches - 1) * unhidden(per_micro_batch) + unhidden(with_last),
+        exchange=exchange,
+        bubble=bubble,
+        offload=_offload_seconds(part, stage, micro_batches),
+        optimizer=_optimizer_seconds(part, stage),
+    )
+    if with_last <= computing:
+        return Speed(seconds, None)
+    growth = with_last / computing
+    for _ in range(2):  # part of the computing does not grow with the tokens
+        growth *= with_last / sum(passes(work * growth))
+    return Speed(seconds, round(work.rows * growth))
+
+
+def _overlap(part: Placement) -> float:
+    layout = part.layout
+    # On CPU the same cores do both, and ZeRO below stage 3 waits for each reduction.
+    is_serial = part.on_cpu or (layout.strategy.is_deepspeed and layout.strategy.stage < 3)
+    # Nor is there anything to hide behind outside the passes, or in a chunk of one layer.
+    return 0 if is_serial or layout.reduces_once or layout.is_interleaved else OVERLAP
+
+
+def _layer_seconds(part: Placement, work: Work) -> tuple[float, float]:
+    """Forward and backward through one layer, and its recomputation."""
+    layer, layout, device = part.model.layer, part.layout, part.device
+    weight_bytes = part.layer_bytes
+    if part.method.spec.quantised:
+        weight_bytes += _READ_AND_WRITTEN * part.compute_bytes * layer.projection_weights / layout.tensor
+    products = PRODUCT_FLOPS * part.layer_active_weights * work.rows / device.matmul + weight_bytes / device.memory
+    attention = ATTENTION_FLOPS * layer.query_width / layout.tensor * work.pairs / (ATTENTION_SHARE * device.matmul)
+    elementwise = _elementwise_bytes(part) * work.rows / device.memory
+    if part.adapters:
+        elementwise += PRODUCT_FLOPS * part.layer_trained * work.rows / device.matmul
+    needed = _product_passes(part) * products + _BOTH_PASSES_OF_ATTENTION * attention + _BOTH_PASSES * elementwise
+
+    kernels = (_FORWARD_KERNELS + _ADAPTER_KERNELS * len(part.adapted)) * (COMPILED_TRAFFIC if layout.compiled else 1)
+    launching = KERNEL_SECONDS * (kernels + _HOOK_KERNELS[layout.strategy.engine] * math.sqrt(layout.tensor))
+    repeated = relaunching = 0.0
+    if layout.recomputes:
+        repeated = products * _repeated_share(part) + elementwise + (attention if layout.checkpointing == "full" else 0)
+        relaunching = launching * (1 if layout.compiled else _EAGER_RELAUNCH)
+    launching *= _BOTH_PASSES
+    if part.on_cpu:  # a GPU works while Python launches
+        return needed + launching, repeated + relaunching
+    needed, whole = max(needed, launching), max(needed + repeated, launching + relaunching)
+    return needed, whole - needed
+
+
+def _product_passes(part: Placement) -> int:
+    return _BOTH_PASSES_FROZEN if part.adapters else _BOTH_PASSES
+
+
+def _repeated_share(part: Placement) -> float:
+    """Of a layer's products. The backward pass does not need the last; after an adapter, only the compiler sees it."""
+    spared = {each for each in part.projections("mlp", ending=True) if part.layout.compiled or each not in part.adapted}
+    if part.layout.checkpointing == "selective":
+        spared.update(part.kept_products)
+    return 1 - sum(each.weights for each in spared) / part.model.layer.active_weights
+
+
+def _elementwise_bytes(part: Placement) -> float:
+    """Read and written for one token outside the products: a third of both passes through one layer."""
+    layer, compute, residual = part.model.layer, part.compute_bytes, part.residual_bytes
+    if part.has_fused_kernels and not part.layout.compiled:
+        norm = _READ_AND_WRITTEN * residual
+        adapter_input = adapter_output = _READ_AND_WRITTEN * compute
+    else:
+        norm = _STOCK_NORM_FP32_BYTES + _STOCK_NORM_TOUCHES * compute
+        adapter_input, adapter_output = _STOCK_ADAPTER_INPUT_BYTES, _STOCK_ADAPTER_OUTPUT_BYTES
+    routing = _ROUTING_TOUCHES * compute * layer.active_experts if layer.experts else 0
+    between_blocks = part.residual_width * (_NORMS * (norm + _ADDITION_TOUCHES * residual) + routing)
+    heads = (layer.query_width + layer.key_width) * (_ROTARY_TOUCHES * residual + (norm if layer.qk_norm else 0))
+    adapters = sum(adapter_input * each.inputs + adapter_output * each.outputs for each in part.adapted)
+    total = between_blocks + (heads + adapters) / part.layout.tensor + _GATING_TOUCHES * compute * part.mlp_width
+    return total * (COMPILED_TRAFFIC if part.layout.compiled else 1)
+
+
+def _head_seconds(part: Placement, work: Work) -> float:
+    flops = _product_passes(part) * PRODUCT_FLOPS * part.head_parameters * work.labels
+    logits = part.model.vocab / part.layout.tensor * work.labels
+    traffic = logits * (_COMPILED_LOGIT_BYTES if part.layout.compiled else _LOGIT_BYTES)
+    traffic += _BOTH_PASSES * part.head_parameters * part.compute_bytes
+    return flops / part.device.matmul + traffic / part.device.memory
+
+
+def _accumulation_seconds(part: Placement, stage: Stage, micro_batches: float) -> float:
+    """Each micro-batch's gradients are added to the step's. Sharded engines also copy into and out of buffers."""
+    layout, trained, compute, master = part.layout, part.trained(stage), part.compute_bytes, part.master_bytes
+    traffic = _ADDITION_TOUCHES * master * trained / (layout.shards if layout.strategy.stage >= 2 else 1)
+    if part.autocast or layout.strategy.is_deepspeed or layout.uses_fsdp:
+        traffic += _READ_AND_WRITTEN * (compute + master) * trained
+    traffic += _READ_AND_WRITTEN * _gathers(layout) * (part.frozen_bytes(stage) + compute * trained)
+    if layout.reduces_once:  # the copies are made once a step, and the sum is of whole gradients
+        traffic = traffic / micro_batches + (compute + _READ_AND_WRITTEN * master) * trained
+    if layout.tensor > 1 and not part.adapters:  # the gradient of a weight that is split by rows comes out transposed
+        row_wise = sum(each.weights for each in part.model.layer.projections if each.ends_block)
+        traffic += _READ_AND_WRITTEN * compute * stage.layers * row_wise / layout.tensor
+    return traffic / part.device.memory
+
+
+def _gathers(layout: Layout) -> int:
+    """How often a micro-batch gathers each weight: in both passes, in the forward pass, or never."""
+    if layout.strategy.is_mesh and not layout.uses_fsdp:
+        return 0
+    return 2 if layout.strategy.stage == 3 else 1 if layout.strategy.is_mesh else 0
+
+
+def _network_seconds(part: Placement, stage: Stage) -> tuple[float, float]:
+    """For weights and gradients: with each micro-batch, and once a step. They go layer by layer."""
+    layout, shards, copies, layers = part.layout, part.shard_group, part.copy_group, stage.layers
+    gradients = part.trained(stage) * part.master_bytes / layers
+    weights = part.trained(stage) * part.compute_bytes / layers
+    if layout.strategy.is_mesh or layout.strategy.stage == 3:
+        gather = shards.all_gather(weights + part.frozen_bytes(stage) / layers)
+        in_passes = layers * (_gathers(layout) * gather + shards.reduce_scatter(gradients))
+        at_end = layers * copies.all_reduce(gradients / shards.size) + _partial_gradient_seconds(part, stage)
+        if layout.reduces_once:
+            return 0.0, in_passes + at_end
+        root = shards.all_gather(part.outside_layers(stage) * part.compute_bytes)  # gathered with every chunk
+        return in_passes + (part.chunks_per_stage - 1) * root, at_end
+    if not layout.strategy.stage:
+        return 0.0, layers * copies.all_reduce(gradients)
+    # ZeRO-1 and 2 all-reduce whole buckets, of which each device keeps its part.
+    reduce, update = layers * shards.all_reduce(gradients), layers * shards.all_gather(weights)
+    return (reduce, update) if layout.strategy.stage == 2 else (0.0, reduce + update)
+
+
+def _partial_gradient_seconds(part: Placement, stage: Stage) -> float:
+    """The tensor group sums the gradients of what it does not split. Only the experts' are large."""
+    experts = 0 if part.adapters else stage.layers * part.model.layer.experts * part.model.layer.expert_weights
+    return part.tensor_group.all_reduce(experts * part.master_bytes / part.layout.shards)
+
+
+def _exchange_seconds(part: Placement, stage: Stage, work: Work) -> float:
+    """For one micro-batch. The next operation needs the result, so nothing hides it."""
+    layer, layout = part.model.layer, part.layout
+    if layout.devices_per_replica == 1:
+        return 0.0
+    hidden = work.rows * layer.hidden * part.compute_bytes
+    # Queries and the output, and keys and values.
+    heads = work.rows * 2 * (layer.query_width + layer.key_width) * part.compute_bytes / layout.tensor
+    passes, split_blocks = 3 if layout.recomputes else 2, 1 if layer.experts else 2
+    # A split block gathers and scatters once in each pass. Recomputation stops before the MLP's scatter.
+    collectives = 2 * split_blocks * passes - (1 if layout.recomputes and not layer.experts else 0)
+    in_layer = collectives * part.tensor_group.all_gather(hidden) + passes * part.context_group.all_to_all(heads)
+    there_and_back = 2 * part.pipeline_group.send(hidden / layout.tensor)
+    return stage.layers * in_layer + part.chunks_per_stage * there_and_back
+
+
+def _offload_seconds(part: Placement, stage: Stage, micro_batches: float) -> float:
+    layout, device = part.layout, part.device
+    if not layout.offloads:
+        return 0.0
+    trained, state = part.trained(stage) / layout.shards, layout.state_bytes
+    if layout.offload == "cpu_optimizer":
+        fetched = trained * state.weights
+    else:
+        weights = part.frozen_bytes(stage) / layout.shards + trained * state.weights
+        fetched = micro_batches * _gathers(layout) * weights
+    seconds = (fetched + micro_batches * trained * state.gradients) / device.pcie
+    if layout.strategy.is_mesh or layout.strategy.stage == 3:  # the host adds up the micro-batches' gradients
+        added = _ADDITION_TOUCHES * (micro_batches - 1) * trained * state.gradients
+        seconds += added * layout.devices / HOST_BYTES_PER_S
+    if layout.offload == "nvme":
+        swapped = fetched + trained * (state.weights + _READ_AND_WRITTEN * (state.gradients + state.optimizer))
+        seconds += swapped * layout.devices / device.nvme
+    return seconds
+
+
+def _optimizer_seconds(part: Placement, stage: Stage) -> float:
+    layout = part.layout
+    touches = _FUSED_ADAMW_TOUCHES if layout.fused_optimizer else _ADAMW_TOUCHES
+    touches += _DEEPSPEED_STEP_TOUCHES if layout.strategy.is_deepspeed else 0
+    rate = HOST_BYTES_PER_S / layout.devices if layout.offloads and not part.on_cpu else part.device.memory
+    return touches * part.master_bytes * part.trained(stage) / layout.shards / rate

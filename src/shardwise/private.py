@@ -1,0 +1,75 @@
+"""The names that torch and Accelerate do not make public. tests/engines/test_upstream.py fails when they change."""
+
+import logging
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from accelerate.state import AcceleratorState
+from torch import Tensor
+from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+from torch.distributed.distributed_c10d import _world
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+
+# The documented way to intercept operations, though it lives in a private module.
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+CompileError = (TorchDynamoException, FailOnRecompileLimitHit)
+
+_INDUCTOR_OPTIONS = {
+    "emulate_precision_casts": True,  # large keys, as Qwen2.5 has, would magnify another rounding beyond the check
+    "fallback_random": True,  # dropout draws eager's masks, so the two can be compared
+    "triton.mix_order_reduction": False,  # it needs another graph at each of three numbers of tokens
+}
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The public way to oneDNN's fp32 kernels copies every operand into and out of an opaque layout."""
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+def start_compiler() -> None:
+    torch.compiler.reset()
+    # Stock attention sets and resets a context variable, which Dynamo would refuse under checkpointing.
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    torch._dynamo.config.optimize_ddp = False  # it cuts a graph at each of DDP's buckets, and ours are small already
+    logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)  # advice to whoever writes a policy
+
+
+def compile_whole(function: Callable[..., Any]) -> Callable[..., Any]:
+    """To one graph or an error, never to pieces."""
+    return torch.compile(function, fullgraph=True, dynamic=False, options=dict(_INDUCTOR_OPTIONS))
+
+
+def let_vary(tensors: Iterable[Tensor | None], *dims: int) -> None:
+    """`dynamic=True` would tie sizes that happen to be equal at first, such as 4,096 tokens and a width of 4,096."""
+    for tensor in tensors:
+        if tensor is not None:
+            torch._dynamo.maybe_mark_dynamic(tensor, list(dims))
+
+
+def collectives_begun() -> int:
+    """By this rank, in all its groups. Nothing public tells a rank that waits from the one that it waits for."""
+    count = 0
+    for group in process_groups():
+        with suppress(RuntimeError):  # a backend that does not count
+            count += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return count
+
+
+def finish_backward(root: Any) -> None:
+    """Reduces the gradients that were held back, without another backward pass. torch's own pipelining calls it too."""
+    root._get_fsdp_state()._root_post_backward_final_callback()
+
+
+def process_groups() -> list[dist.ProcessGroup]:
+    """Oldest first. Nothing public lists the groups that an engine has made."""
+    return list(_world.pg_map)
+
+
+def forget_layout() -> None:
+    """Accelerate keeps its first strategy for good, and DTensor would answer with an equal mesh of a past run."""
+    AcceleratorState._reset_state(reset_partial_state=True)
+    _clear_sharding_prop_cache()

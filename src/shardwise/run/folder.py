@@ -1,0 +1,222 @@
+"""The names in a run folder, and what can be read off them."""
+
+import json
+import logging
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cache
+from pathlib import Path
+from typing import Self
+
+from shardwise.assets import cache_folder
+from shardwise.config import Config
+from shardwise.config.text import read_settings
+from shardwise.config.validate import read_config
+from shardwise.errors import UserError
+from shardwise.files import read_versioned, typed_path, unused_name, write_atomically
+from shardwise.run.lifecycle import Reason
+from shardwise.run.lock import RunLock
+from shardwise.run.metrics import last_lines
+from shardwise.run.paths import follow_move
+from shardwise.run.state import FORMAT, RunState
+
+log = logging.getLogger(__name__)
+
+# All that a run or a sweep writes at the top of its folder.
+OWN_NAMES = (
+    *("config.yaml", "run.json", "lock.json", "metrics.jsonl", "samples.json", "report.html", "stop"),
+    *("launch", "logs", "checkpoints", "skeleton", "model", "exports", "profile", "trackers"),
+    *("sweep.json", "results.csv"),
+)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        assert config.run.dir
+        return cls(Path(config.run.dir))
+
+    @classmethod
+    def existing(cls, path: str | Path) -> Self:
+        folder = cls(typed_path(path))
+        if not folder.exists():
+            raise UserError(f"{path} is not a run folder: it has no run.json. Runs are under runs/ by default.")
+        return folder
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def samples_file(self) -> Path:
+        return self.path / "samples.json"
+
+    @property
+    def stop_file(self) -> Path:
+        """Workers save and stop when it appears. It holds the reason."""
+        return self.path / "stop"
+
+    @property
+    def launch(self) -> Path:
+        return self.path / "launch"
+
+    @property
+    def tokens(self) -> Path:
+        """The run's own copy, which outlives the cache and the version that made it."""
+        return self.launch / "tokens"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def skeleton(self) -> Path:
+        """All of a Hugging Face folder but the weights."""
+        return self.path / "skeleton"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    def export(self, step: int, merged: bool = False) -> Path:
+        return self.path / "exports" / f"step-{step}{'-merged' if merged else ''}"
+
+    def exists(self) -> bool:
+        return (self.path / "run.json").is_file()
+
+    def is_sweep(self) -> bool:
+        return (self.path / "sweep.json").is_file()
+
+    def saved_step(self) -> int:
+        """Of the newest checkpoint, or 0."""
+        return next((int(path.name.removeprefix("step-")) for path in step_folders(self.checkpoints)), 0)
+
+    def has_begun(self) -> bool:
+        """A run that has not made a step has nothing to lose, so its settings may still change."""
+        traces = (self.model.exists(), self.saved_step(), last_lines(self.metrics_file, 1))
+        return self.exists() and any(traces)
+
+    def check_usable(self, inputs: Iterable[Path] = ()) -> None:
+        """A run must not write over files that are not a run's, nor over those that it reads."""
+        if os.path.lexists(self.path) and not self.path.is_dir():
+            what = "a file" if self.path.exists() else "a link that leads nowhere"
+            raise UserError(f"run.dir={self.path} is {what}. Choose a folder.")
+        taken = [name for name in OWN_NAMES if os.path.lexists(self.path / name)]
+        if RunLock(self.path).is_written():  # by a command that is about to write run.json
+            taken.remove("lock.json")
+        if taken and not self._is_run():
+            raise UserError(f"run.dir={self.path} is not a run, but already has {taken[0]}. Choose another folder.")
+        # An export is never replaced, so it may be an input.
+        if inside := _first_inside([self.path / name for name in taken if name != "exports"], inputs):
+            raise UserError(f"run.dir={self.path} writes to {inside}, which is one of its inputs. Move that out.")
+
+    def config(self) -> Config:
+        """Inputs that have moved along with the run are found where they are now."""
+        recorded = read_config(self.config_file)
+        return follow_move(recorded, Path(recorded.run.dir or self.path), self.path).replace(
+            {"run.dir": str(self.path)}
+        )
+
+    def last_place(self) -> Path:
+        """Where the folder was when its paths were written down."""
+        with suppress(UserError):
+            return Path(read_settings(self.config_file, limited=False).get("run.dir") or self.path)
+        return self.path
+
+    def earlier_places(self) -> list[str]:
+        """Its default name and its recorded paths may stem from any of them."""
+        places = {str(self.last_place())}
+        with suppress(UserError):
+            places.update(self.state().moved_from)
+        return sorted(places - {str(self.path)})
+
+    def state(self) -> RunState:
+        path = self.path / "run.json"
+        try:
+            return RunState.model_validate(read_versioned(path, FORMAT))
+        except ValueError:
+            raise UserError(f"{path} is damaged. Restore it from a copy, or start again with --fresh.") from None
+        except OSError as error:
+            raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+
+    def outcome(self) -> str:
+        """For the last line of a log."""
+        state = self.state()
+        if state.state == "finished":
+            return f"Finished after {state.step} steps. The model is in {self.model}"
+        return f"Stopped, with step {state.step} saved. The same command continues the run."
+
+    def request_stop(self, reason: Reason = Reason.REQUEST) -> None:
+        write_atomically(self.stop_file, reason)
+
+    def stop_request(self) -> Reason | None:
+        try:
+            return Reason(self.stop_file.read_text().strip())
+        except ValueError:  # a user may leave anything there
+            return Reason.REQUEST
+        except FileNotFoundError:
+            return None
+
+    def is_finished(self, total_steps: int) -> bool:
+        state = self.state()
+        # `model/` leaves before a longer run's first step, so a launch that failed earlier has undone nothing.
+        return state.step >= total_steps and self.model.is_dir()
+
+    def create(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(f"Cannot create run.dir={self.path}: {error.strerror}. Choose another folder.") from None
+
+    def check_movable(self, inputs: Iterable[Path]) -> None:
+        """For `--fresh`. `inputs` are those of the run that takes its place."""
+        if inside := _first_inside([self.path], [Path.cwd(), cache_folder(), *inputs]):
+            raise UserError(f"--fresh would move {self.path}, and {inside} with it. Choose another run.dir.")
+
+    def move_aside(self) -> None:
+        RunLock(self.path).check_free()
+        real = self.path.resolve()  # a link stays, so that the new run is on the same disk
+        try:
+            aside = real.rename(unused_name(real.with_name(f"{real.name[:200]}.{datetime.now():%Y%m%d-%H%M%S}")))
+            real.mkdir()
+        except OSError as error:
+            raise UserError(f"--fresh cannot move {self.path}: {error.strerror}. Choose another run.dir.") from None
+        log.info("Moved the earlier run to %s.", aside)
+
+    def _is_run(self) -> bool:
+        """Other programs write a run.json too. Ours may be damaged, which `--fresh` mends."""
+        with suppress(OSError, ValueError, TypeError):
+            if {"format", "total_steps", "launches"} <= set(json.loads((self.path / "run.json").read_bytes())):
+                return True
+        return self.exists() and self.config_file.is_file() and (self.skeleton / "config.json").is_file()
+
+
+def step_folders(checkpoints: Path) -> list[Path]:
+    """Newest first."""
+    return sorted(checkpoints.glob("step-" + "[0-9]" * 8), reverse=True)
+
+
+def _first_inside(places: list[Path], paths: Iterable[Path]) -> Path | None:
+    """Also one that is only reached through such a place, by a link in it."""
+    real = {place.resolve() for place in places}
+
+    @cache
+    def is_inside(path: Path) -> bool:
+        resolved = path.resolve()
+        return not real.isdisjoint((resolved, *resolved.parents)) or (path != path.parent and is_inside(path.parent))
+
+    return next(filter(is_inside, paths), None) if real else None

@@ -1,0 +1,39 @@
+"""`launch/submission.json`: what a queued job needs to know of the command that submitted it."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from shardwise.config import Config
+from shardwise.files import write_atomically
+from shardwise.run.folder import RunFolder
+
+_NAME = "submission.json"
+
+
+class Submission(BaseModel):
+    asked: dict[str, Any]  # the config with its `auto` values, for planning again
+    code: dict[str, str]  # library versions, and a hash of Shardwise's own source
+    sources: dict[str, str]  # each data file's size and time
+    job_name: str | None = None
+    tokenise_job: str | None = None
+    step_before: int = 0  # the saved one, when this attempt of the job began
+    idle_attempts: int = 0  # in a row, that saved no new step
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.asked["run"]["dir"])
+
+    def asked_config(self) -> Config:
+        return Config.model_validate(self.asked)
+
+    def write(self, folder: RunFolder) -> None:
+        write_atomically(folder.launch / _NAME, self.model_dump_json(indent=2) + "\n")
+
+
+def read_submission(folder: RunFolder) -> Submission | None:
+    try:
+        return Submission.model_validate_json((folder.launch / _NAME).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None

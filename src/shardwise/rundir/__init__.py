@@ -1,1 +1,0 @@
-"""The run folder: its state, lock, metrics and checkpoints. Nothing here needs torch."""

@@ -1,0 +1,118 @@
+"""What each strategy, offload, precision and method means. The schema, the rules, planner and engines read these."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+
+@dataclass(frozen=True)
+class StrategySpec:
+    name: str
+    engine: Literal["ddp", "deepspeed", "mesh"]
+    stage: int  # ZeRO's, or the one that an FSDP mode corresponds to
+    is_hybrid: bool = False  # shards within a group, and replicates between groups
+    is_for_auto: bool = True  # the others do what ddp does, more slowly
+    compiles: bool = True
+
+    @property
+    def is_deepspeed(self) -> bool:
+        return self.engine == "deepspeed"
+
+    @property
+    def is_mesh(self) -> bool:
+        """Only these do tensor, context and pipeline parallelism."""
+        return self.engine == "mesh"
+
+
+@dataclass(frozen=True)
+class PrecisionSpec:
+    name: str
+    compute: str  # torch's dtype for matrix products and frozen weights
+    master: str  # for trained weights, their gradients and Adam's moments
+
+    @property
+    def compute_bytes(self) -> int:
+        return DTYPE_BYTES[self.compute]
+
+    @property
+    def master_bytes(self) -> int:
+        return DTYPE_BYTES[self.master]
+
+    @property
+    def is_16_bit(self) -> bool:
+        return self.compute_bytes == 2
+
+    @property
+    def is_mixed(self) -> bool:
+        return self.compute != self.master
+
+
+@dataclass(frozen=True)
+class MethodSpec:
+    name: str
+    adapters: bool = False  # are trained, and the model's own weights are frozen
+    quantised: bool = False  # the frozen projections are held in 4 bits
+    learning_rate: float | None = None  # in place of the default of `optim.lr`
+    package: str | None = None  # an optional one that it needs
+
+
+class MethodSettings(Protocol):
+    """The config's `method` section, as far as it decides what is trained."""
+
+    @property
+    def adapters(self) -> bool: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def targets(self) -> list[str]: ...
+
+
+DTYPE_BYTES = {"float32": 4, "bfloat16": 2}
+FP32_BYTES = DTYPE_BYTES["float32"]
+
+STRATEGIES = {
+    row.name: row
+    for row in (
+        StrategySpec("ddp", "ddp", stage=0),
+        StrategySpec("zero0", "deepspeed", stage=0, is_for_auto=False),
+        StrategySpec("zero1", "deepspeed", stage=1),
+        StrategySpec("zero2", "deepspeed", stage=2),
+        StrategySpec("zero3", "deepspeed", stage=3, compiles=False),
+        StrategySpec("fsdp_full_shard", "mesh", stage=3),
+        StrategySpec("fsdp_shard_grad_op", "mesh", stage=2),
+        StrategySpec("fsdp_no_shard", "mesh", stage=0, is_for_auto=False),
+        StrategySpec("fsdp_hybrid_shard", "mesh", stage=3, is_hybrid=True),
+    )
+}
+
+# The strategies that can do each offload, the usual choice first. The offloads go from the mildest to the strongest.
+OFFLOAD_STRATEGIES = {
+    "cpu_optimizer": ("zero2", "zero1", "zero3"),
+    "cpu": ("zero3", *(name for name, row in STRATEGIES.items() if row.is_mesh)),
+    "nvme": ("zero3",),
+}
+
+PRECISIONS = {
+    row.name: row
+    for row in (
+        PrecisionSpec("fp32", compute="float32", master="float32"),
+        PrecisionSpec("bf16", compute="bfloat16", master="float32"),
+        PrecisionSpec("pure_bf16", compute="bfloat16", master="bfloat16"),
+    )
+}
+
+# Each needs less memory than the one before.
+METHODS = {
+    row.name: row
+    for row in (
+        MethodSpec("full"),
+        MethodSpec("lora", adapters=True, learning_rate=2e-4),
+        MethodSpec("qlora", adapters=True, quantised=True, learning_rate=2e-4, package="bitsandbytes"),
+    )
+}
+
+# Sizes that the engines use and the planner counts.
+LOSS_CHUNK_LABELS = 1024  # whose logits exist at once
+NF4_BLOCK = 64  # 4-bit values that share an fp32 scale
+ZERO_BUCKET = 50_000_000  # elements that DeepSpeed reduces or prefetches at once
+ZERO_SUB_GROUP = 2 * ZERO_BUCKET  # and that ZeRO-3 updates at once
+ZERO_SWAP_BUFFERS = 16  # for a layer's matrices with their adapters, the one being fetched ahead, and the head

@@ -1,0 +1,125 @@
+"""A recipe and overrides with several values become a config for each trial."""
+
+import hashlib
+import itertools
+import json
+import math
+import random
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardwise.config.compose import compose_settings, parse_value, split_override
+from shardwise.config.recipes import read_recipe
+from shardwise.config.schema import LEARNED_SECTIONS, Config
+from shardwise.errors import UserError, suggest
+from shardwise.sweep.axes import MOST_TRIALS, Axis, Interval, Range, parse_axis
+
+# Under `sweep`, with the least that each may be. Every other name there is a key to vary.
+_OPTIONS = {"trials": 1, "seed": 0, "parallel": 1}
+_DRAWS_PER_TRIAL = 100
+
+
+@dataclass(frozen=True)
+class Trial:
+    overrides: dict[str, str]
+    config: Config  # its values are valid, but may not work together
+
+    @property
+    def name(self) -> str:
+        return Path(str(self.config.run.dir)).name
+
+
+@dataclass(frozen=True)
+class Sweep:
+    dir: Path
+    trials: list[Trial]
+    parallel: int | None = None  # the most trials at once
+
+
+def compose_sweep(recipe: str | None = None, overrides: Sequence[str] = ()) -> Sweep:
+    read, typed = read_recipe(recipe), dict(map(split_override, overrides))
+    options = {name: value for name, value in read.sweep.items() if name in _OPTIONS}
+    axes: dict[str, Axis] = {}
+    for key, value in read.sweep.items():
+        if key not in _OPTIONS:
+            axis = parse_axis(key, value)
+            axes[key] = [read.locate(key, choice) for choice in axis] if isinstance(axis, list) else axis
+    fixed = {}
+    for key, value in typed.items():
+        if key.startswith("sweep."):
+            options[key.removeprefix("sweep.")] = parse_value(value)
+        elif isinstance(axis := [value] if key == "run.dir" else parse_axis(key, value), list) and len(axis) == 1:
+            fixed[key] = parse_value(axis[0])
+            axes.pop(key, None)
+        else:
+            axes[key] = axis
+    if not axes or "run.dir" in axes:
+        raise UserError("There is nothing to sweep. Give a key other than run.dir several values: optim.lr=1e-5,3e-5.")
+    numbers = {name: _option(name, value) for name, value in options.items() if value is not None}
+
+    chosen = _sample(axes, numbers["trials"], numbers.get("seed", 0)) if "trials" in numbers else _grid(axes)
+    configs = [compose_settings(read, fixed | {key: parse_value(each[key]) for key in each}) for each in chosen]
+    given = read.settings | fixed
+    folder = Path(str(configs[0].run.dir))
+    if given.get("run.dir") is None:
+        # The values are left out, so that a sweep with more of them keeps the trials that it has run.
+        learned = {key: given[key] for key in given.keys() - axes.keys() if key.split(".")[0] in LEARNED_SECTIONS}
+        folder = folder.with_name(f"{read.name}-sweep-{_hash([learned, sorted(axes)], 8)}")
+    trials = [
+        Trial(each, config.replace({"run.dir": str(folder / _trial_name(each))}))
+        for each, config in zip(chosen, configs, strict=True)
+    ]
+    return Sweep(folder, trials, numbers.get("parallel"))
+
+
+def _option(name: str, value: object) -> int:
+    if name not in _OPTIONS:
+        known = [f"sweep.{option}" for option in _OPTIONS]
+        raise UserError(f"sweep.{name} is not a known key.{suggest(f'sweep.{name}', known)} Use {', '.join(known)}.")
+    if not re.fullmatch(r"\d{1,100}", str(value)) or (number := int(str(value))) < _OPTIONS[name]:
+        raise UserError(f"sweep.{name}={value}: expected a whole number, at least {_OPTIONS[name]}.")
+    return number
+
+
+def _grid(axes: Mapping[str, Axis]) -> list[dict[str, str]]:
+    if continuous := [key for key, axis in axes.items() if isinstance(axis, Interval)]:
+        raise UserError(f"{continuous[0]} is an interval, which needs a random search. Add sweep.trials=20.")
+    lists = {key: axis for key, axis in axes.items() if isinstance(axis, list)}
+    ranges = [axis.count for axis in axes.values() if isinstance(axis, Range)]
+    _check_count(math.prod([*map(len, lists.values()), *ranges]))
+    return [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
+
+
+def _sample(axes: Mapping[str, Axis], count: int, seed: int) -> list[dict[str, str]]:
+    """Different trials; fewer when no more exist. A larger count begins with the same ones."""
+    _check_count(count)
+    generators = {key: random.Random(f"{seed} {key}") for key in axes}  # so that the keys' order does not matter
+    found: dict[tuple[str, ...], None] = {}
+    for _ in range(count * _DRAWS_PER_TRIAL):
+        found[tuple(_draw(axis, generators[key]) for key, axis in axes.items())] = None
+        if len(found) == count:
+            break
+    return [dict(zip(axes, values, strict=True)) for values in found]
+
+
+def _draw(axis: Axis, generator: random.Random) -> str:
+    # Python promises the same stream for random() alone.
+    return axis[int(generator.random() * len(axis))] if isinstance(axis, list) else axis.draw(generator)
+
+
+def _check_count(count: int) -> None:
+    if count > MOST_TRIALS:
+        raise UserError(f"That is more than {MOST_TRIALS:,} trials. Use fewer values, or sample some: sweep.trials=50.")
+
+
+def _trial_name(overrides: Mapping[str, str]) -> str:
+    words = (
+        f"{key.rpartition('.')[2]}-{value.rstrip('/').rpartition('/')[2]}" for key, value in sorted(overrides.items())
+    )
+    return f"{re.sub(r'[^A-Za-z0-9_.-]+', '-', '_'.join(words))[:60]}-{_hash(overrides, 6)}"
+
+
+def _hash(value: object, length: int) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:length]

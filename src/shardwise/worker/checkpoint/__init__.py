@@ -1,1 +1,0 @@
-"""Writing, finding and exporting checkpoints, in one format for every engine."""

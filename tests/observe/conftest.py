@@ -1,3 +1,0 @@
-from tests.observe.runs import recipe
-
-__all__ = ["recipe"]

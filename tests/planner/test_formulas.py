@@ -1,0 +1,146 @@
+"""The textbook's figures, and the published runs."""
+
+import math
+
+import numpy as np
+import pytest
+
+from benchmarks import planner_published
+from shardwise.commands.plan import plan
+from shardwise.config import compose
+from shardwise.data.store import NO_LABEL, TokenSequence
+from shardwise.planner.device import Device, DeviceGroup, group_across_nodes
+from shardwise.planner.flops import attended_pairs, step_flops
+from tests.tiny import architecture_of
+
+SMALL = {"vocab_size": 100, "hidden_size": 8, "intermediate_size": 16, "head_dim": 4}
+SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+STATE = ("weights", "gradients", "optimizer")
+
+
+def predicted(settings):
+    result = plan(None, f"model=mistral_7b hardware=h100_80gb {settings}".split())
+    return result.candidates[0].prediction | {"parameters": result.parameters}
+
+
+def bytes_a_parameter(settings):
+    prediction = predicted(settings)
+    return [prediction["memory_gib"][part] * 2**30 / prediction["parameters"] for part in STATE]
+
+
+@pytest.mark.parametrize(("stage", "gigabytes"), [(1, 31.4), (2, 16.6), (3, 1.88)])
+def test_table_1_of_the_zero_paper(stage, gigabytes):
+    """For 7.5B parameters on 64 devices. Its gradients have 2 bytes, and ours 4."""
+    weights, gradients, optimizer = bytes_a_parameter(f"strategy=zero{stage} cluster.nodes=8")
+    assert 7.5 * (weights + gradients / 2 + optimizer) == pytest.approx(gigabytes, rel=0.003)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ("strategy=ddp compute.precision=pure_bf16", [2, 2, 4]),
+        ("strategy=ddp", [4, 4, 8]),
+        ("strategy=zero0", [4, 4, 8]),
+        ("strategy=fsdp_no_shard", [4, 4, 8]),
+        # DeepSpeed's gradients are fp32 here, where the paper's have 2 bytes.
+        ("strategy=zero1", [2, 4, 12 / 8]),
+        ("strategy=zero2", [2, 4 / 8, 12 / 8]),
+        ("strategy=zero3", [2 / 8, 4 / 8, 12 / 8]),
+        ("strategy=fsdp_full_shard", [4 / 8, 4 / 8, 8 / 8]),
+        ("strategy=fsdp_hybrid_shard cluster.nodes=4", [4 / 8, 4 / 8, 8 / 8]),
+        ("strategy=fsdp_full_shard cluster.nodes=2 parallel.tensor=2 parallel.context=2", [4 / 16, 4 / 16, 8 / 16]),
+        ("strategy=zero3 offload=cpu_optimizer", [2 / 8, 0, 0]),
+        ("strategy=fsdp_full_shard offload=cpu", [0, 0, 0]),
+    ],
+)
+def test_the_state_on_a_device(settings, expected):
+    assert bytes_a_parameter(settings) == pytest.approx(expected, rel=1e-4)
+
+
+def test_what_is_offloaded_turns_up_on_the_host_or_its_disk():
+    plain, state = predicted("strategy=fsdp_full_shard"), 7_248_023_552 / 2**30
+    assert predicted("strategy=fsdp_full_shard offload=cpu")["host_gib"] - plain["host_gib"] == pytest.approx(
+        16 * state
+    )
+    assert predicted("strategy=zero3 offload=nvme offload.path=/scratch")["nvme_gib"] == pytest.approx(18 * state)
+    assert plain["checkpoint_gib"] == pytest.approx(12 * state)
+
+
+def test_the_unfused_optimizers_step_can_be_the_peak():
+    settings = "cluster.devices=1 strategy=ddp compute.precision=pure_bf16 compute.gradient_checkpointing=full"
+    unfused = predicted(f"{settings} compute.fused_optimizer=false")
+    assert unfused["peak_phase"] == "optimizer"
+    assert unfused["memory_gib"]["peak_allocated"] * 2**30 == pytest.approx(10 * unfused["parameters"])
+
+
+def test_collectives_follow_alpha_and_beta():
+    group = DeviceGroup(size=1024, beta=50e9)
+    assert group.all_gather(1e9) == pytest.approx(1e-6 * math.log2(1024) + 1e9 / 50e9, rel=1e-3)
+    assert group.all_reduce(1e9) == 2 * group.all_gather(1e9)
+    assert DeviceGroup(1, 50e9).all_reduce(1e9) == 0
+
+
+def test_groups_that_cross_nodes_share_the_nodes_network():
+    device = Device(0, None, 1, 1, link=300, pcie=1, network=80, nvme=1)
+    assert group_across_nodes(device, per_node=8, size=8).beta == 300
+    assert group_across_nodes(device, per_node=8, size=16).beta == 80
+    assert group_across_nodes(device, per_node=8, size=2, stride=8).beta == 10
+
+
+@pytest.mark.parametrize(("schedule", "idle"), [("1f1b", 3 / 15), ("gpipe", 3 / 15), ("layerwise", 3 / 4)])
+def test_the_pipelines_bubble(schedule, idle):
+    layout = f"cluster.devices=4 strategy=fsdp_no_shard parallel.pipeline=4 parallel.schedule={schedule}"
+    seconds = predicted(f"{layout} train.batch_size=12 compute.micro_tokens=2048")["step_seconds"]
+    assert seconds["bubble"] / (seconds["total"] - seconds["optimizer"]) == pytest.approx(idle)
+
+
+def test_a_pipeline_that_keeps_its_weights_sends_them_once_a_step():
+    layout = "strategy=fsdp_shard_grad_op parallel.pipeline=4 compute.micro_tokens=2048"
+    few, many = (predicted(f"{layout} train.batch_size={size}")["step_seconds"]["network"] for size in (8, 64))
+    assert 0 < few == many
+
+
+def test_the_published_405b_layout_fits_and_is_predicted_within_a_fifth():
+    best, tflops = planner_published.llama3_405b()
+    assert best.prediction["fits"] and best.config.replicas == 64
+    assert best.config.parallel.schedule == "interleaved"
+    assert tflops == pytest.approx(430, rel=0.2)
+
+
+def test_the_tokens_said_to_hide_the_network_do_so():
+    layout = "cluster.nodes=4 hardware.network_gb_s=50 strategy=fsdp_full_shard compute.gradient_checkpointing=none"
+    result = plan(None, f"model=mistral_7b hardware=h100_80gb {layout} train.batch_size=32".split())
+    tokens = result.candidates[0].prediction["tokens_to_hide_network"]
+    assert "network between nodes: it waits for" in result.limit
+    assert f"{tokens:,} tokens a device" in result.limit
+
+    def at(examples):
+        size = f"train.batch_size={32 * examples} compute.micro_tokens={2048 * examples}"
+        return predicted(f"{layout} {size}")["tokens_to_hide_network"]
+
+    assert at(int(0.8 * tokens / 2048)) is not None
+    assert at(math.ceil(1.2 * tokens / 2048)) is None
+
+
+def test_flops_count_shared_tokens_once_and_the_head_for_labels_only():
+    shape = architecture_of("mistral", **SMALL)
+    first, second = np.array([1, 2, 3, 4, 5], np.int32), np.array([1, 2, 3, 9], np.int32)
+    group = [TokenSequence(tokens, np.where(tokens > 3, tokens, NO_LABEL)) for tokens in (first, second)]
+    layer, rows, pairs, labels = 8 * (8 + 4 + 4 + 8) + 3 * 8 * 16, 6, 15 + 4, 3
+    flops = step_flops(shape, compose().method, [group, []], share=True)
+    assert flops == 2 * (6 * layer * rows + 12 * 8 * pairs) + 6 * 800 * labels
+
+
+def test_a_window_limits_the_pairs():
+    shape = architecture_of("mistral", **SMALL, sliding_window=3)
+    assert attended_pairs(shape, 5) == 1 + 2 + 3 + 3 + 3
+
+
+def test_published_runs_are_predicted():
+    runs = planner_published.predicted_runs()
+    for column, count, limits in (("allocated_gib", 27, (0.10, 0.25)), ("tokens_per_s_per_device", 39, (0.20, 0.35))):
+        comparisons = planner_published.compare(runs, column)
+        median, ninetieth = planner_published.median_and_ninetieth(comparisons)
+        assert len(comparisons) == count
+        assert median <= limits[0] and ninetieth <= limits[1]
+    assert [prediction["fits"] for run, prediction in runs if run["out_of_memory"]] == [False] * 4

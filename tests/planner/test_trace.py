@@ -1,0 +1,14 @@
+"""Predicted peak bytes are within 5% of a trace of the real engines."""
+
+import pytest
+
+from tests.processes import run_module
+
+
+@pytest.mark.parametrize(
+    "group", ["small", pytest.param("large", marks=pytest.mark.slow), pytest.param("deepspeed", marks=pytest.mark.slow)]
+)
+def test_predictions_match_the_trace(group):
+    result = run_module("benchmarks.planner_trace", group, timeout=800)
+    assert result.returncode == 0, result.stdout
+    assert f"\n{group}: " in result.stdout

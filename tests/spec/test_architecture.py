@@ -1,0 +1,126 @@
+import json
+
+import pytest
+
+from shardwise.config import compose
+from shardwise.config.groups import group_choices
+from shardwise.config.schema.learning import Method, Model
+from shardwise.errors import UserError
+from shardwise.spec.families import FAMILIES, architecture_from
+from shardwise.spec.timetable import layers_per_stage
+from shardwise.stored.describe import model_architecture
+from tests.tiny import SHAPE
+
+PUBLISHED = {
+    "llama2_7b": 6_738_415_616,
+    "llama2_13b": 13_015_864_320,
+    "llama2_70b": 68_976_648_192,
+    "llama3_1b": 1_235_814_400,
+    "llama3_3b": 3_212_749_824,
+    "llama3_8b": 8_030_261_248,
+    "llama3_70b": 70_553_706_496,
+    "llama3_405b": 405_853_388_800,
+    "mistral_7b": 7_248_023_552,
+    "mistral_7b_v01": 7_241_732_096,
+    "mistral_nemo": 12_247_782_400,
+    "mixtral_8x7b": 46_702_792_704,
+    "qwen2_5_7b": 7_615_616_512,
+    "qwen3_4b": 4_022_468_096,
+    "qwen3_8b": 8_190_735_360,
+    "smollm2_135m": 134_515_008,
+    "tinyllama_1b": 1_100_048_384,
+}
+
+
+def preset(name):
+    return model_architecture(compose(None, [f"model={name}"]).model)
+
+
+def shape_of(folder, config):
+    (folder / "config.json").write_text(config if isinstance(config, str) else json.dumps(config))
+    return model_architecture(Model(name=str(folder)))
+
+
+def test_every_preset_has_its_published_parameter_count():
+    assert {name: preset(name).parameters for name in group_choices("model")} == PUBLISHED
+
+
+def test_a_presets_base_model_needs_no_download():
+    assert model_architecture(Model(name="meta-llama/Llama-3.1-70B")).parameters == PUBLISHED["llama3_70b"]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "llama", "attention_bias": True, "mlp_bias": True},
+        {"model_type": "mistral", "tie_word_embeddings": True, "head_dim": 16},
+        {"model_type": "qwen2"},
+        {"model_type": "qwen3", "attention_bias": True},
+        {"model_type": "mixtral", "num_local_experts": 4},
+    ],
+    ids=lambda config: config["model_type"],
+)
+def test_counts_agree_with_the_model_that_transformers_builds(tmp_path, config):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    shape = shape_of(tmp_path, SHAPE | config)
+    parameters = dict(AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path)).named_parameters())
+    sizes = [parameter.numel() for parameter in parameters.values()]
+    assert (shape.parameters, shape.largest_parameter) == (sum(sizes), max(sizes))
+    assert shape.parameter_shapes == {name: tuple(parameter.shape) for name, parameter in parameters.items()}
+
+
+@pytest.mark.parametrize("extra", [{}, {"use_sliding_window": True}, {"sliding_window": None}], ids=str)
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_a_missing_key_has_transformers_default(tmp_path, kind, extra):
+    from transformers import AutoConfig
+
+    sizes = {"vocab_size": 9, "hidden_size": 128, "intermediate_size": 8, "num_hidden_layers": 30}
+    shape = shape_of(tmp_path, sizes | {"model_type": kind, "num_attention_heads": 64} | extra)
+    assert shape == architecture_from(AutoConfig.from_pretrained(tmp_path).to_dict(), "")
+
+
+def test_only_the_first_mistral_preset_has_a_window():
+    assert {name: window for name in group_choices("model") if (window := preset(name).layer.window)} == {
+        "mistral_7b_v01": 4096
+    }
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({}, (False, False)),
+        ({"attention_dropout": 0.1, "rope_parameters": {"rope_type": "yarn"}}, (True, False)),
+        ({"router_jitter_noise": 0.1, "rope_parameters": {"rope_type": "longrope"}}, (True, True)),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, (False, True)),
+    ],
+)
+def test_what_makes_the_result_depend_on_the_layout_is_known(tmp_path, config, expected):
+    shape = shape_of(tmp_path, SHAPE | {"model_type": "mixtral"} | config)
+    assert (shape.dropout, shape.length_dependent_rope) == expected
+
+
+def test_adapters_are_counted_as_peft_reports_them():
+    assert preset("llama2_7b").trainable_parameters(Method(name="lora", rank=8, targets="q_proj v_proj")) == 4_194_304
+    assert preset("llama3_8b").trainable_parameters(Method(name="lora", rank=16)) == 41_943_040
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "gpt2"}, "is a gpt2 model.*llama, mistral"),
+        ({"model_type": "llama"}, "has no vocab_size"),
+        (SHAPE | {"model_type": "llama", "num_attention_heads": 0}, "not a model's config"),
+        ("{", "not a model's config"),
+        ("[]", "not a model's config"),
+    ],
+)
+def test_a_config_that_cannot_be_used_is_refused(tmp_path, config, message):
+    with pytest.raises(UserError, match=message):
+        shape_of(tmp_path, config)
+
+
+def test_the_stage_with_the_head_gets_fewer_layers():
+    assert layers_per_stage(preset("llama3_8b"), 4) == (8, 9, 9, 6)
+    assert layers_per_stage(preset("llama3_1b"), 16) == (1,) * 16
+    assert sum(layers_per_stage(preset("llama3_405b"), 16)) == 126

@@ -1,0 +1,18 @@
+import pytest
+
+from shardwise.config.schema.learning import Optim
+from shardwise.worker.trainer import learning_rate
+
+
+@pytest.mark.parametrize(
+    ("settings", "rates"),
+    [
+        ({"schedule": "constant", "warmup_steps": 2}, [0.5, 1, 1, 1]),
+        ({"schedule": "linear", "warmup_ratio": 0}, [1, 0.75, 0.5, 0.25]),
+        ({"schedule": "cosine", "warmup_ratio": 0.25}, [1, 1, 0.75, 0.25]),
+        ({"schedule": "linear", "warmup_ratio": 0.9, "warmup_steps": 0}, [1, 0.75, 0.5, 0.25]),
+        ({"schedule": "cosine", "warmup_steps": 8}, [0.125, 0.25, 0.375, 0.5]),
+    ],
+)
+def test_the_rate_of_each_step(settings, rates):
+    assert [learning_rate(Optim(lr=1, **settings), step, 4) for step in (1, 2, 3, 4)] == pytest.approx(rates)
