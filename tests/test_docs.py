@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 from docs.generate import PAGES
 from shardwise.cli import app
+from shardwise.config import compose
 from tests.processes import REPOSITORY, shardwise
 from tests.tiny import save_model, save_rows
 
@@ -58,15 +59,16 @@ def project(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize("line", COMMANDS)
 def test_a_command_in_the_docs(project, monkeypatch, line):
-    """What would train is dry-run with the tiny model. `doctor` is only parsed: it would use the network or SLURM."""
+    """What would train is dry-run with the tiny model. `doctor` gets as far as its config; tests/doctor runs it."""
     monkeypatch.chdir(project)
     shutil.rmtree("runs", ignore_errors=True)
     command, *words = ["my.yaml" if word == "RECIPE" else word for word in shlex.split(line, comments=True)]
     if command in ("train", "submit", "sweep"):
+        compose(None, [word for word in words if word.startswith("model=") and "," not in word])
         words += ["model=./tiny", "data.path=chats.jsonl", "--dry-run"]
     if command in ("status", "stop", "report", "export", "chat"):
         shutil.copytree("finished", Path(words[0]))
     if command == "doctor":
-        words.append("--help")
+        monkeypatch.setattr("shardwise.doctor.doctor", lambda config, **options: (finding for finding in ()))
     result = CliRunner().invoke(app, [command, *words], input="Hello\n", catch_exceptions=False)
     assert result.exit_code == 0, result.output

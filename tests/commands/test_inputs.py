@@ -10,6 +10,7 @@ from shardwise.commands.pipeline import Pipeline
 from shardwise.commands.train import train
 from shardwise.commands.write import write_run
 from shardwise.config import compose
+from shardwise.config.sweep import compose_sweep
 from shardwise.data import prepare
 from shardwise.data.prepared import keep_with_run
 from shardwise.data.sources import hub_sets
@@ -19,7 +20,6 @@ from shardwise.run.folder import RunFolder
 from shardwise.run.metrics import append_metrics
 from shardwise.stored import hub
 from shardwise.sweep import start
-from shardwise.sweep.grammar import compose_sweep
 from shardwise.sweep.moved import find_sweep
 from shardwise.sweep.start import sweep
 from tests.tiny import editing_state, save_model, save_rows, token_rows

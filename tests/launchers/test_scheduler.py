@@ -10,6 +10,7 @@ from shardwise.commands.stop import stop
 from shardwise.commands.submit import submit
 from shardwise.commands.train import train
 from shardwise.config import compose
+from shardwise.config.sweep import compose_sweep
 from shardwise.errors import UserError
 from shardwise.hardware import machine
 from shardwise.hardware.target import with_target
@@ -20,7 +21,6 @@ from shardwise.launchers.slurm.partitions import on_cluster
 from shardwise.launchers.slurm.queue import job_log
 from shardwise.run.folder import RunFolder
 from shardwise.run.submission import read_submission
-from shardwise.sweep.grammar import compose_sweep
 from shardwise.sweep.results import stop_sweep
 from shardwise.sweep.start import sweep
 from tests.launchers.project import logs

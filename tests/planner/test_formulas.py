@@ -137,8 +137,9 @@ def test_a_window_limits_the_pairs():
 
 
 def test_published_runs_are_predicted():
+    """As closely as docs/planner.md says. Four constants of the speed were fitted to these runs."""
     runs = planner_published.predicted_runs()
-    for column, count, limits in (("allocated_gib", 27, (0.10, 0.25)), ("tokens_per_s_per_device", 39, (0.20, 0.35))):
+    for column, count, limits in (("allocated_gib", 27, (0.062, 0.24)), ("tokens_per_s_per_device", 39, (0.096, 0.32))):
         comparisons = planner_published.compare(runs, column)
         median, ninetieth = planner_published.median_and_ninetieth(comparisons)
         assert len(comparisons) == count

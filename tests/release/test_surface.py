@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 import yaml
-from shardwise.config.sweep import compose_sweep
 
 from shardwise.config import compose
+from shardwise.config.sweep import compose_sweep
 from tests.processes import SHARDWISE, shardwise, started, wait_until
 from tests.release.surface import FULL, PARTS, PROJECT
 

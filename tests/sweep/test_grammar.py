@@ -4,9 +4,9 @@ import statistics
 import pytest
 
 from shardwise.config import compose
+from shardwise.config.axes import parse_axis
+from shardwise.config.sweep import compose_sweep
 from shardwise.errors import UserError
-from shardwise.sweep.axes import parse_axis
-from shardwise.sweep.grammar import compose_sweep
 
 
 def chosen(*settings, recipe=None):

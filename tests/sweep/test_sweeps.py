@@ -11,12 +11,12 @@ import pytest
 
 from shardwise.commands.status import status
 from shardwise.config import compose
+from shardwise.config.sweep import compose_sweep
 from shardwise.errors import UserError
 from shardwise.hardware import machine
 from shardwise.run.folder import RunFolder
 from shardwise.run.metrics import append_metrics
 from shardwise.sweep import results, start
-from shardwise.sweep.grammar import compose_sweep
 from shardwise.sweep.index import is_sweep
 from shardwise.sweep.results import spreadsheet_cell, stop_sweep, sweep_status
 from shardwise.sweep.scheduler import Devices

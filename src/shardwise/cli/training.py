@@ -96,7 +96,7 @@ def submit(
 
 def sweep(settings: Settings = None, submit: Submit = False, dry_run: DryRun = False, fresh: Fresh = False) -> None:
     """Run many trials and rank them: key=a,b or range(1,5), or at random with sweep.trials=N."""
-    from shardwise.sweep.grammar import compose_sweep
+    from shardwise.config.sweep import compose_sweep
 
     spec = compose_sweep(*split_settings(settings))
 

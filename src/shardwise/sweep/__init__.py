@@ -1,1 +1,1 @@
-"""Many runs that differ in a few settings: the grammar, the trials, where they run, and their ranking."""
+"""Many runs that differ in a few settings: the trials, where they run, and their ranking."""

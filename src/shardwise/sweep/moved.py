@@ -6,10 +6,10 @@ from pathlib import Path
 
 from shardwise.commands.inputs import changes
 from shardwise.config.compose import namesakes
+from shardwise.config.sweep import Sweep, Trial
 from shardwise.errors import UserError
 from shardwise.run.folder import RunFolder
 from shardwise.run.paths import moved_along
-from shardwise.sweep.grammar import Sweep, Trial
 from shardwise.sweep.index import is_sweep, read_index
 
 

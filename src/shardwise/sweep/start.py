@@ -12,6 +12,7 @@ from shardwise.commands.preflight import check_this_machine
 from shardwise.commands.submit import ask_slurm, options_for, record_job, slurm_name, write_for_slurm
 from shardwise.commands.write import record_finished, write_run
 from shardwise.config import Config
+from shardwise.config.sweep import Sweep, Trial
 from shardwise.errors import UnrunnableError, UserError
 from shardwise.launchers.slurm.allocation import allocation_command, use_allocation
 from shardwise.launchers.slurm.batch_scripts import write_array
@@ -21,7 +22,6 @@ from shardwise.launchers.slurm.queue import check_can_do_without_slurm, jobs_of,
 from shardwise.launchers.slurm.sbatch import held_job
 from shardwise.run.folder import RunFolder
 from shardwise.run.lock import RunLock
-from shardwise.sweep.grammar import Sweep, Trial
 from shardwise.sweep.index import SweepIndex, TrialEntry, is_sweep, read_index
 from shardwise.sweep.moved import find_sweep
 from shardwise.sweep.results import SweepStatus, rank_trials, sweep_status

@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from shardwise.config.axes import MOST_TRIALS, Axis, Interval, Range, parse_axis
 from shardwise.config.compose import compose_settings, parse_value, split_override
 from shardwise.config.recipes import read_recipe
 from shardwise.config.schema import LEARNED_SECTIONS, Config
 from shardwise.errors import UserError, suggest
-from shardwise.sweep.axes import MOST_TRIALS, Axis, Interval, Range, parse_axis
 
 # Under `sweep`, with the least that each may be. Every other name there is a key to vary.
 _OPTIONS = {"trials": 1, "seed": 0, "parallel": 1}
