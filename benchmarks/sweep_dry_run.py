@@ -3,12 +3,13 @@
     python benchmarks/sweep_dry_run.py --trials 500
 
 Each is a fresh process, on a preset's shape with ready-token rows whose tokens are cached beforehand. A dry run reads
-no weights, so the model is its config.json and an empty weights file. CPU time is given beside the wall clock, since
-it depends less on other work.
+only the weights' header, so the model is its config.json and a sparse file. CPU time is given beside the wall clock,
+since it depends less on other work.
 """
 
 import argparse
 import json
+import math
 import os
 import random
 import resource
@@ -21,13 +22,21 @@ from pathlib import Path
 import yaml
 
 from shardwise.assets import asset_folder
+from shardwise.spec.families import architecture_from
 
 
 def write_inputs(folder):
     shape = yaml.safe_load((asset_folder("conf") / "model" / "smollm2_135m.yaml").read_text())["shape"]
     (folder / "model").mkdir()
     (folder / "model" / "config.json").write_text(json.dumps(shape))
-    (folder / "model" / "model.safetensors").write_bytes((2).to_bytes(8, "little") + b"{}")
+    header, end = {}, 0
+    for name, sizes in architecture_from(shape, "model").parameter_shapes.items():
+        start, end = end, end + 2 * math.prod(sizes)
+        header[name] = {"dtype": "BF16", "shape": sizes, "data_offsets": [start, end]}
+    with (folder / "model" / "model.safetensors").open("wb") as file:
+        text = json.dumps(header).encode()
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)
     generator = random.Random(0)
     rows = ([generator.randrange(3, 1000) for _ in range(generator.randint(20, 400))] for _ in range(2000))
     (folder / "rows.jsonl").write_text("".join(json.dumps({"input_ids": row, "labels": row}) + "\n" for row in rows))

@@ -12,8 +12,8 @@ from packaging.requirements import Requirement
 
 import shardwise as package
 from shardwise.config import compose
-from shardwise.doctor import devices, services, software, storage, verdict
-from shardwise.doctor.verdict import Collective, Measured
+from shardwise.doctor import devices, measurements, services, software, storage
+from shardwise.doctor.measurements import Collective, Measured
 from tests.launchers.sandbox import running_sandbox
 from tests.processes import WITH_FAULTS, shardwise
 
@@ -124,7 +124,7 @@ def measured(node, gb_s=20.0, **changes):
 
 def test_a_slow_link_is_blamed_on_its_node_and_not_on_the_neighbours():
     links = [[5, 20], [5, 5], [20, 5], [20, 19]]
-    found = list(verdict.slow_nodes([measured(node, neighbours_gb_s=rates) for node, rates in enumerate(links)]))
+    found = list(measurements.slow_nodes([measured(node, neighbours_gb_s=rates) for node, rates in enumerate(links)]))
     assert [finding.detail.split(":")[0] for finding in found] == ["n1"]
 
 
@@ -133,7 +133,7 @@ def test_the_plan_follows_the_measured_sheet(tmp_path):
     config = compose(None, [*layout, "hardware=h100_80gb", "compute.precision=bf16"])
 
     def speed(**rates):
-        (tmp_path / "sheet.yaml").write_text(verdict.hardware_sheet(config, [measured(0, **rates)]))
+        (tmp_path / "sheet.yaml").write_text(measurements.hardware_sheet(config, [measured(0, **rates)]))
         best = package.plan(None, [*layout, "hardware=sheet.yaml"]).candidates[0]
         return best.prediction["tokens_per_s_per_device"]
 

@@ -39,6 +39,15 @@ from shardwise.run.lifecycle import Exit, Reason
 LaunchNotes.of(Path.cwd()).write_exits("rank-0", Exit(0, Reason(sys.argv[1]), "It went wrong."))
 """
 
+AS_FIRST_RELEASE = """
+import json
+from pathlib import Path
+
+state, when = json.loads(Path("run.json").read_text()), "2026-01-01T00:00:00Z"
+state["launches"].append({"started": when, "ended": when, "from_step": 0, "reason": "time_limit"})
+Path("run.json").write_text(json.dumps(state | {"state": "stopped"}))
+"""
+
 
 @pytest.fixture(scope="module")
 def sandbox():
@@ -176,6 +185,12 @@ def test_the_first_releases_job_script_still_finds_its_bookkeeping(sandbox, conf
     sandbox.run("sbatch", result.scripts[0])
     sandbox.wait_until_empty()
     assert (folder.state().state, status(result.dir).job.state) == ("finished", "COMPLETED"), logs(result.dir)
+
+
+def test_the_first_releases_workers_are_requeued_on_their_word_in_run_json(sandbox, config):
+    result = run_with(sandbox, config("cluster.max_requeues=1"), shlex.join([sys.executable, "-c", AS_FIRST_RELEASE]))
+    assert (result.state, result.job.restarts) == ("stopped", 1)
+    assert [launch.reason for launch in result.launches] == ["time_limit"] * 2
 
 
 def test_hang_is_requeued_within_the_bound(sandbox, config):

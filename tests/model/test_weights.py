@@ -16,7 +16,7 @@ from shardwise.model.build import allocate, meta_model, read_stock_config
 from shardwise.model.generate import TextGenerator
 from shardwise.model.quantised import QuantisedLinear
 from shardwise.model.weights import Weights
-from shardwise.spec.architecture import EMBEDDING, HEAD
+from shardwise.spec.architecture import HEAD, ModulePaths
 from shardwise.stored.describe import model_architecture
 from tests.model.folders import (
     FP8_GROUPS,
@@ -29,6 +29,8 @@ from tests.model.folders import (
     store_in_four_bits,
 )
 from tests.tiny import blueprint_of, save_model
+
+EMBEDDING = ModulePaths().embedding_weight
 
 QUERY = "model.layers.0.self_attn.q_proj.weight"
 CPU = torch.device("cpu")

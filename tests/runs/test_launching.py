@@ -64,9 +64,12 @@ def test_the_first_releases_script_needs_no_supervisor(project, tmp_path):
     script, accelerate = tmp_path / "run/launch/run.sh", "accelerate.commands.accelerate_cli"
     script.write_text(re.sub(r"(?s)shardwise.launchers.supervisor.*? accelerate", accelerate, script.read_text()))
     assert "shardwise.launchers" not in script.read_text()
+    (tmp_path / "run/stop").touch()
+    assert "cannot end a hang" in run(["bash", script]).stdout
+    assert (status(tmp_path / "run")["state"], (tmp_path / "run/stop").exists()) == ("stopped", False)
     assert run(["bash", script]).returncode == 0
     state = json.loads((tmp_path / "run/run.json").read_text())
-    assert (state["state"], state["step"], state["launches"][0]["reason"]) == ("finished", 2, "finished")
+    assert (state["state"], state["step"], state["launches"][-1]["reason"]) == ("finished", 2, "finished")
     assert (tmp_path / "run/report.html").is_file()
 
 

@@ -3,6 +3,7 @@ import errno
 import json
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -59,6 +60,15 @@ def test_impossible_trials_are_skipped_and_data_is_tokenised_once(dry_run, caplo
             trial.overrides["strategy"],
         )
         assert RunFolder(trial.dir).state().learned["optim.lr"] == config.optim.lr
+
+
+def test_a_model_that_cannot_be_read_is_skipped(dry_run, recipe, tmp_path):
+    good = compose(recipe).model.name
+    packed = shutil.copytree(good, tmp_path / "packed") / "config.json"
+    packed.write_text(json.dumps(json.loads(packed.read_text()) | {"quantization_config": {"quant_method": "gptq"}}))
+    result = dry_run(f"model.name={good},{packed.parent}")
+    assert [trial.state for trial in result.trials] == ["created", "skipped"]
+    assert "GPTQ" in result.trials[1].error
 
 
 @pytest.mark.parametrize(

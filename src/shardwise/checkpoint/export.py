@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Literal
 
-from shardwise.checkpoint.format import Checkpoint, list_checkpoints
+from shardwise.checkpoint.format import PARTIAL, Checkpoint, list_checkpoints
 from shardwise.config import Config
 from shardwise.errors import RunError, UserError
 from shardwise.files import typed_path
@@ -159,7 +159,7 @@ def _kept(checkpoint: Checkpoint) -> Iterator[Checkpoint]:
     with ExitStack() as cleanup:
         try:
             links = cleanup.enter_context(
-                tempfile.TemporaryDirectory(prefix=".partial-", dir=checkpoint.path.parent, ignore_cleanup_errors=True)
+                tempfile.TemporaryDirectory(prefix=PARTIAL, dir=checkpoint.path.parent, ignore_cleanup_errors=True)
             )
             path = shutil.copytree(checkpoint.path, Path(links, checkpoint.path.name), copy_function=os.link)
         except OSError:  # a read-only run, or a file system without links

@@ -13,6 +13,7 @@ from shardwise.files import publish, read_versioned, rescue, unused_name
 from shardwise.run.folder import step_folders
 
 FORMAT = 1
+PARTIAL = ".partial-"  # begins the name of a folder that is no whole checkpoint
 
 _OWN_FILE = re.compile(r"manifest\.json|(weights|exp_avg|exp_avg_sq)-\d+\.safetensors|\.nfs.*")
 
@@ -75,7 +76,7 @@ class Checkpoint:
         own = [path.name for path in self.path.iterdir() if _OWN_FILE.fullmatch(path.name)]
         rescue(self.path, own, self.path.with_name(f"kept-{self.path.name}"))
         # Renamed first, so that a kill halfway through does not leave what looks like a damaged checkpoint.
-        shutil.rmtree(self.path.rename(self.path.with_name(f".partial-{self.path.name}")), ignore_errors=True)
+        shutil.rmtree(self.path.rename(self.path.with_name(f"{PARTIAL}{self.path.name}")), ignore_errors=True)
 
 
 def list_checkpoints(folder: Path) -> list[Checkpoint]:
@@ -85,11 +86,11 @@ def list_checkpoints(folder: Path) -> list[Checkpoint]:
 
 def staging_folder(folder: Path, step: int, token: str) -> Path:
     """Where the ranks write. The token keeps a survivor of an earlier job out of it."""
-    return folder / f".partial-{step}-{token[:8]}"
+    return folder / f"{PARTIAL}{step}-{token[:8]}"
 
 
 def remove_partial(folder: Path) -> None:
-    for path in folder.glob(".partial-*"):
+    for path in partial_checkpoints(folder):
         shutil.rmtree(path, ignore_errors=True)
 
 
@@ -102,3 +103,8 @@ def commit(staging: Path, manifest: Manifest, keep: int) -> Checkpoint:
     for old in list_checkpoints(folder)[keep:]:
         old.remove()
     return checkpoint
+
+
+def partial_checkpoints(folder: Path) -> list[Path]:
+    """Those that are being written or removed, or that a kill has left."""
+    return list(folder.glob(f"{PARTIAL}*"))

@@ -38,7 +38,8 @@ def train(settings: Settings = None, dry_run: DryRun = False, fresh: Fresh = Fal
         print_outcome(result)
     elif result.script:
         err.print("Nothing was started. This runs `accelerate launch`:")
-        out.print(shlex.join(["bash", str(result.script), *["NODE_RANK", "HEAD_ADDRESS"] * (config.cluster.nodes > 1)]))
+        per_node = ["NODE_RANK", "HEAD_ADDRESS"] if config.cluster.nodes > 1 else []
+        out.print(shlex.join(["bash", str(result.script), *per_node]))
 
 
 @contextmanager

@@ -9,13 +9,14 @@ from shardwise.config import Config
 from shardwise.data.model_files import end_ids
 from shardwise.data.prepared import PreparedData
 from shardwise.data.template import USE_PLAIN
-from shardwise.data.untrained import untrained_tokens
+from shardwise.spec.architecture import ModulePaths
 from shardwise.stored import hub
 from shardwise.stored.check import check_tensors
 from shardwise.stored.describe import folder_architecture
 from shardwise.stored.portable import carry_tokenizer, plain_config, write_json
 from shardwise.stored.quantisation import read_scheme
 from shardwise.stored.tensors import has_own_head, read_model_json
+from shardwise.stored.untrained import untrained_tokens
 
 log = logging.getLogger(__name__)
 
@@ -40,12 +41,12 @@ def check_weights(config: Config, weights: Path, data: PreparedData | None) -> N
             f"data.max_length={model.positions} keeps examples within them."
         )
     if data:
-        warn_of_untrained_tokens(config, weights, data)
+        warn_of_untrained_tokens(config, weights, model.paths, data)
         _warn_of_lost_end_token(config, weights, data)
 
 
-def warn_of_untrained_tokens(config: Config, weights: Path, data: PreparedData) -> None:
-    if config.method.adapters and (tokens := untrained_tokens(weights, data.summary.special_tokens)):
+def warn_of_untrained_tokens(config: Config, weights: Path, paths: ModulePaths, data: PreparedData) -> None:
+    if config.method.adapters and (tokens := untrained_tokens(weights, paths, data.summary.special_tokens)):
         log.warning(
             f"{config.model.name} seems never to have learned {', '.join(tokens)}, and method={config.method.name} "
             "leaves embeddings untrained, so the model may never end a reply. "
@@ -74,7 +75,7 @@ def write_skeleton(config: Config, data: PreparedData, skeleton: Path) -> None:
         carry_tokenizer(base, skeleton)
 
     settings = plain_config(read_model_json(base / "config.json"))
-    if settings.get("tie_word_embeddings") and has_own_head(base):
+    if settings.get("tie_word_embeddings") and has_own_head(base, settings["model_type"]):
         settings["tie_word_embeddings"] = False
     write_json(skeleton / "config.json", settings)
 

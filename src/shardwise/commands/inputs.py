@@ -67,7 +67,7 @@ def input_paths(config: Config) -> list[Path]:
 
 
 def data_files(config: Config) -> list[Path]:
-    """None where a source cannot be located: a run that has begun does without, and any other is refused."""
+    """The local files of the data. Empty if a source cannot be located, which a run that has begun can do without."""
     with suppress(UserError):
         return files_on_disk(config.data)
     return []

@@ -29,7 +29,7 @@ from shardwise.run.folder import RunFolder
 from shardwise.run.launch_notes import LaunchNotes
 from shardwise.run.lifecycle import (
     FINISHED,
-    PASSING,
+    REQUEUE_REASONS,
     Exit,
     Facts,
     JobFacts,
@@ -61,7 +61,7 @@ class Attempt:
         self.submission: Submission = submission
 
     def begin(self) -> int:
-        """Taking the lock is what shuts out a survivor of the attempt before."""
+        """Opens this attempt. It takes the lock, which shuts out any survivor of the attempt before."""
         folder, submission = self.folder, self.submission
         log.info("Beginning attempt %d of job %s on %s.", self.restarts + 1, self.job_id, os.getenv("SLURM_NODELIST"))
         with held_record(folder) as record:
@@ -78,15 +78,15 @@ class Attempt:
             if request is Reason.REQUEST and state.job_id == self.job_id:
                 folder.request_stop()
 
-            submission.job_name, submission.step_before = os.environ.get("SLURM_JOB_NAME"), folder.saved_step()
+            submission.job_name = os.environ.get("SLURM_JOB_NAME")
+            submission.launches_before, submission.step_before = len(state.launches), folder.saved_step()
             submission.idle_attempts = submission.idle_attempts if self.restarts else 0
             submission.write(folder)
             LaunchNotes.of(folder.path).open(len(state.launches), job_log(folder.path, self.job_id))
             record.starting(self.job_id)
             if changes := ", ".join(changed_code(submission)):
                 log.warning("The code has changed since this job was submitted, and the new one runs: %s.", changes)
-                with suppress(UserError):  # the workers will say what is missing
-                    write_launch_files(self._program(record))
+                self._add_supervisor(record)
         if sources := changed_sources(submission):
             log.warning("%s changed after this job was submitted. It trains on the tokens made before.", sources[0])
         return 0
@@ -98,6 +98,9 @@ class Attempt:
         if state.job_id != self.job_id:
             return 0
         facts = launch_facts(folder.path, job_log(folder.path, self.job_id), disk_shortage=disk_shortage(folder))
+        own = state.launches[submission.launches_before :]
+        if not facts.exits and own and own[-1].reason:  # the first release's workers say it in run.json alone
+            facts = replace(facts, exits=[Exit(reason=Reason(own[-1].reason), error=state.error, is_explained=True)])
         has_lost_a_node = judge(facts).reason is Reason.ERROR and self._has_lost_a_node()
         fields = self._ask_slurm()
         if int(fields.get("Restarts", -1)) != self.restarts:
@@ -140,13 +143,20 @@ class Attempt:
             log.error(verdict.message)
             return 1
         if verdict.state == "queued":
-            what, step = PASSING[verdict.reason], self.folder.saved_step()
+            what, step = REQUEUE_REASONS[verdict.reason], self.folder.saved_step()
             log.info("The job %s. It goes back into the queue, to continue from step %d.", what, step)
             return REQUEUE
         if verdict.message:
             log.warning(verdict.message)
         log.info(self.folder.outcome())
         return 0
+
+    def _add_supervisor(self, record: Record) -> None:
+        """Rewrites launch files of the first release, unless they start a container, which may still hold that."""
+        script = (self.folder.launch / "run.sh").read_text()
+        if "launchers.supervisor" not in script and not self.folder.config().cluster.container:
+            with suppress(UserError):  # the workers will say what is missing
+                write_launch_files(self._program(record))
 
     def _program(self, record: Record) -> Training:
         config, asked = self.folder.config(), self.submission.asked_config()

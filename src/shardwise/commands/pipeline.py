@@ -91,7 +91,7 @@ class Pipeline:
         self._weights: dict[Hashable, Inputs] = {}
 
     def prepare(self, asked: Config, *, tokenise: bool = True) -> PreparedRun:
-        """The cheap checks come first, and the weights are fetched only for a run that fits."""
+        """Checks a run, reads its inputs and plans it. Cheap checks come first; weights only for a run that fits."""
         folder, begun = RunFolder.of(asked), self.check_folder(asked)
         pinned = with_model_commit(asked, begun)
         self._check_settings(pinned, begun)
@@ -108,7 +108,8 @@ class Pipeline:
             resolved = self.plan(pinned, inputs.tokens)
         planned_for, inputs = inputs.architecture, self._with_weights(pinned, begun, inputs)
         if inputs.architecture != planned_for:  # whether the head is tied shows only once it is downloaded
-            resolved = self.plan(pinned, inputs.tokens)
+            with unrunnable():
+                resolved = self.plan(pinned, inputs.tokens)
 
         preview = preview_folder(resolved.config, self.fresh) if self.dry_run and folder.has_begun() else None
         run = PreparedRun(asked, inputs, resolved, total_steps, self.fresh, finished, preview, folder.earlier_places())
@@ -116,7 +117,7 @@ class Pipeline:
         return run
 
     def check_sources(self, asked: Config) -> None:
-        """A run that has begun can do without them."""
+        """Refuses data files that cannot be read, unless the run has begun and has its tokens."""
         key = asked.model, asked.data
         if key not in self._checked_sources and (self.fresh or not RunFolder.of(asked).has_begun()):
             check_sources(asked)
@@ -215,7 +216,7 @@ def _check_checkpoints(folder: RunFolder, state: RunState) -> None:
         problem = f"its checkpoints are damaged ({checkpoints[0].path.name}: {damage[0]})"
     else:
         return
-    from_model = f", or train on in another run.dir with model={folder.model}" * has_model
+    from_model = f", or train on in another run.dir with model={folder.model}" if has_model else ""
     raise UserError(
         f"{folder.path} had reached step {state.step}, but {problem}. "
         f"Restore them, start again with --fresh{from_model}."

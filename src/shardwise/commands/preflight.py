@@ -6,10 +6,10 @@ import shutil
 from importlib.util import find_spec
 from itertools import takewhile
 
-from shardwise.checkpoint.format import list_checkpoints
+from shardwise.checkpoint.format import list_checkpoints, partial_checkpoints
 from shardwise.config import Config
 from shardwise.engines.zero.nvme import check_nvme
-from shardwise.errors import UserError
+from shardwise.errors import UnrunnableError, UserError
 from shardwise.files import drafts_of, nearest_existing
 from shardwise.hardware import cards, installed, machine, survey
 from shardwise.hardware.obstacles import no_usable_gpu, obstacle_for, unused_gpus
@@ -45,7 +45,7 @@ def check_disk(resolved: Resolved, folder: RunFolder, total_steps: int | None = 
     if not os.access(existing, os.W_OK):
         raise UserError(f"run.dir={folder.path} cannot be written: no permission in {existing}. Choose another folder.")
     one, free = round(resolved.prediction.checkpoint_gib * GIB), shutil.disk_usage(existing).free
-    left_by_a_kill = [*folder.checkpoints.glob(".partial-*"), *drafts_of(folder.model)]
+    left_by_a_kill = [*partial_checkpoints(folder.checkpoints), *drafts_of(folder.model)]
     free += sum(file.stat().st_size for draft in left_by_a_kill for file in draft.glob("*"))
     checkpoints = list_checkpoints(folder.checkpoints)
     kept, keep = len(checkpoints), resolved.config.checkpoint.keep
@@ -53,14 +53,14 @@ def check_disk(resolved: Resolved, folder: RunFolder, total_steps: int | None = 
     if checkpoints and checkpoints[0].step == total_steps:  # only the export is left
         least = one // 3
     if free < least:
-        raise UserError(
+        raise UnrunnableError(
             f"The disk is too full: the run needs at least {format_bytes(least)} in {folder.path} to save its result, "
             f"and {format_bytes(free)} is free. Make room, or set run.dir to a larger disk."
         )
     if free < (most := (keep + 1 - kept) * one):
         log.warning(
             "With checkpoint.keep=%d the run can need %s more in %s, and only %s is free.",
-            *(keep, format_bytes(most), folder.path, format_bytes(free)),
+            *(keep, format_bytes(most), existing, format_bytes(free)),
         )
 
 

@@ -16,7 +16,7 @@ from shardwise.launchers.slurm.queue import job_log, job_of
 from shardwise.report import publish_page
 from shardwise.run.folder import RunFolder
 from shardwise.run.launch_notes import LaunchNotes
-from shardwise.run.lifecycle import Facts, JobFacts, judge
+from shardwise.run.lifecycle import FINISHED, Facts, JobFacts, judge
 from shardwise.run.lock import Holder, RunLock
 from shardwise.run.metrics import last_evaluation, last_lines, last_steps, seconds_left
 from shardwise.run.record import apply_verdict
@@ -74,9 +74,11 @@ def run_status(folder: RunFolder, jobs: Mapping[str, Job] | None = None) -> RunS
 
 
 def _bring_up_to_date(result: RunStatus, folder: RunFolder, holder: Holder | None) -> None:
-    """A job that waits, dies or is cancelled cannot write that down."""
+    """Adds what run.json cannot know: that the job waits, has died, or only has its samples left to write."""
     job = result.job
-    if job and not job.has_ended:
+    if result.state == "running" and judge(Facts(LaunchNotes.latest(folder.path).exits())) == FINISHED:
+        apply_verdict(result, FINISHED, folder.saved_step())
+    elif job and not job.has_ended:
         if result.state != "finished":
             between_attempts = result.state == "queued" and job.state == "COMPLETING"
             result.state, result.error = "queued" if job.is_waiting or between_attempts else "running", None

@@ -76,7 +76,7 @@ def _with_inputs(state: RunState, run: PreparedRun) -> RunState:
 
 
 def _replace_skeleton(config: Config, data: PreparedData, folder: RunFolder) -> None:
-    """That of settings that never made a step."""
+    """Writes the skeleton. One that is there already is of settings that never made a step."""
     remove_drafts(folder.skeleton)
     with drafted(folder.skeleton) as new:
         write_skeleton(config, data, new)

@@ -134,7 +134,8 @@ def read_settings(path: Path, limited: bool = True) -> dict[str, Any]:
         if isinstance(error, RefusedYamlError):
             raise UserError(f"{path}{line} cannot be used: {error.problem}.") from None
         hint = "".join(f" {advice}" for sign, advice in _PASTED_TEXT.items() if sign in text)
-        hint = hint or " Put each item in quotes." * (error.context == "while parsing a flow sequence")
+        if not hint and error.context == "while parsing a flow sequence":
+            hint = " Put each item in quotes."
         raise UserError(f"{path}{line} is not valid YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None

@@ -1,8 +1,11 @@
 """Files become a folder of prepared data: `train/`, `eval/`, `tokenizer/` and a summary."""
 
 import hashlib
+import logging
 import math
 import shutil
+import sys
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +13,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from tqdm import tqdm
 
 from shardwise.config import Config
 from shardwise.config.schema.data import Data
@@ -18,7 +22,6 @@ from shardwise.data.formats.detect import RAW_TEXT, READY_TOKENS
 from shardwise.data.labels import MAX_SEQUENCES
 from shardwise.data.ledger import WHOLE, Ledger
 from shardwise.data.model_files import configured_end_ids, has_tokenizer
-from shardwise.data.progress import Progress
 from shardwise.data.rows import Row, counted
 from shardwise.data.sources.locate import Located
 from shardwise.data.store import NO_LABEL, Example, TokenData, TokenStore, write_store
@@ -28,8 +31,12 @@ from shardwise.data.tokenise import Tally, Tokeniser
 from shardwise.data.unused import unused_setting
 from shardwise.errors import UserError
 
+log = logging.getLogger(__name__)
+
+
 PREVIEWED = 5
 _MOST_DROPPED = 0.1
+_SECONDS_BETWEEN_LINES = 10  # of progress, in a log
 # In characters: from what length a text gives its tail to the held-out share, among many rows and among few.
 _BOOK, _PAGE = 100_000, 1_000
 
@@ -184,7 +191,7 @@ def _examples(side: _Split, data: Data, tokeniser: Tokeniser) -> Iterator[Exampl
                 notes.add(f"{file} holds no rows.")
             done += size
 
-    with Progress(total) as progress:
+    with _Progress(total) as progress:
         for located in side.sources:
             for chunk in tokeniser.chunks(rows(located)):
                 side.tally.merge(chunk.tally)
@@ -255,3 +262,22 @@ def _special_tokens(path: Path, tokenizer: Any) -> dict[int, str]:
         return {}
     used = {int(token) for block in _blocks(path) for token in np.flatnonzero(np.bincount(block))}
     return {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if index in used}
+
+
+class _Progress(tqdm):
+    """A bar on a terminal, and a line now and then in a log."""
+
+    monitor_interval = 0  # no thread, since the process forks
+
+    def __init__(self, total_bytes: int) -> None:
+        layout = "Tokenising {percentage:3.0f}% |{bar}| {desc}, {remaining} left"
+        super().__init__(total=max(1, total_bytes), bar_format=layout, disable=None, leave=False, delay=1)
+        self._total_bytes, self._last_line = max(1, total_bytes), time.monotonic()
+
+    def reach(self, done_bytes: float, examples: int) -> None:
+        if sys.stderr.isatty():
+            self.set_description_str(f"{examples:,} examples", refresh=False)
+            self.update(done_bytes - self.n)
+        elif time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            log.info(f"Tokenising: {done_bytes / self._total_bytes:.0%}, {examples:,} examples")

@@ -56,7 +56,7 @@ def prepare(config: Config, first_release: bool = False) -> PreparedData:
 
 
 def check_sources(config: Config) -> None:
-    """The mistakes that can be found without reading any data or using the network."""
+    """Refuses the mistakes that can be found without reading any data or using the network."""
     check_columns(config.data.columns)
     for request in requests(config.data):
         if not request.on_hub:

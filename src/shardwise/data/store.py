@@ -57,7 +57,7 @@ class TokenStore:
             file, line, row = _map(self.folder / "origins.bin", np.uint32).reshape(-1, 3)[index].tolist()
         except FileNotFoundError:
             return None
-        return files[file] + f", line {line}" * bool(line) + f", row {row}" * bool(row)
+        return files[file] + (f", line {line}" if line else "") + (f", row {row}" if row else "")
 
     def fingerprint(self) -> str:
         """Depends on the tokens and labels alone, not on where they came from."""

@@ -12,11 +12,12 @@ import torch.distributed as dist
 
 from shardwise.compat import all_gather_single, reduce_scatter_single
 from shardwise.config import Config
-from shardwise.doctor.verdict import Collective, Measured
+from shardwise.doctor.measurements import Collective, Measured
 from shardwise.engines.ranks import Ranks
 from shardwise.errors import RunError
 from shardwise.model.matmul import matmul_rate
 from shardwise.spec.tables import PRECISIONS
+from shardwise.units import GIB
 
 _LARGE_BYTES = {"cuda": 256 * 2**20, "cpu": 4 * 2**20}
 _REPEATS = 7
@@ -38,7 +39,7 @@ def measure(config: Config, ranks: Ranks) -> Measured:
         matmul_tflops=max(matmul_rate(ranks.device, dtype) for _ in range(4)) / 1e12,
     )
     if ranks.device.type == "cuda":
-        measured.memory_gib = torch.cuda.get_device_properties(ranks.device).total_memory / 2**30
+        measured.memory_gib = torch.cuda.get_device_properties(ranks.device).total_memory / GIB
     if per_node > 1:
         measured.within = _collectives(_own_group(by_node), ranks)
     if nodes > 1:  # every device with its like on the other nodes, all at once, which fills a node's network

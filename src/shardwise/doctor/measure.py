@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import shlex
-import subprocess
 import time
 import uuid
 from collections.abc import Iterator
@@ -12,20 +11,16 @@ from datetime import datetime
 from pathlib import Path
 
 from shardwise.config import Config
-from shardwise.doctor import verdict
+from shardwise.doctor import measurements
 from shardwise.doctor.finding import Finding
-from shardwise.doctor.verdict import Measured
+from shardwise.doctor.measurements import Measured
 from shardwise.errors import UserError
 from shardwise.files import typed_path, write_atomically
 from shardwise.hardware.target import with_target
 from shardwise.launchers.ending import launch_facts
-from shardwise.launchers.local import ProcessTree
+from shardwise.launchers.once import start_once
 from shardwise.launchers.program import Program
-from shardwise.launchers.scripts import write_launch_files
-from shardwise.launchers.slurm import jobs, queue
-from shardwise.launchers.slurm.batch_scripts import submit_once
 from shardwise.launchers.slurm.partitions import on_cluster
-from shardwise.run.launch_notes import LaunchNotes
 from shardwise.run.lifecycle import judge
 
 log = logging.getLogger(__name__)
@@ -37,7 +32,7 @@ CONNECTION_ADVICE = (
 
 _MODULE = "shardwise.doctor.measure_rank"
 _MINUTES = 10
-_POLL_SECONDS = 2
+_POLL_SECONDS = 0.2
 
 
 def measure_nodes(config: Config, is_local: bool, sheet: Path | None) -> Iterator[Finding]:
@@ -46,7 +41,7 @@ def measure_nodes(config: Config, is_local: bool, sheet: Path | None) -> Iterato
     if sheet.suffix not in (".yaml", ".yml"):
         raise UserError(f"--output {sheet.name} must end in .yaml, or hardware= would not take it.")
     if os.path.lexists(sheet) and not (
-        sheet.is_file() and sheet.read_bytes().startswith(verdict.SHEET_HEADING.encode())
+        sheet.is_file() and sheet.read_bytes().startswith(measurements.SHEET_HEADING.encode())
     ):
         raise UserError(f"--output {sheet} exists, and is not a sheet that `doctor` wrote. Choose another name.")
     config = with_target(config if is_local else on_cluster(config))
@@ -55,11 +50,10 @@ def measure_nodes(config: Config, is_local: bool, sheet: Path | None) -> Iterato
     make_folder(folder / "logs")
     make_folder(sheet.parent, "--output")
     write_atomically(folder / "config.yaml", config.to_yaml())
-    program = Program(config, folder, _MODULE)
-    output = _run_here(program) if is_local else _run_under_slurm(program)
+    output = _run(Program(config, folder, _MODULE), is_local)
 
     started = {rank: json.loads(text) for rank, text in _by_rank(folder, "started").items()}
-    yield from verdict.of_nodes({each["host"]: each["findings"] for each in started.values() if each["findings"]})
+    yield from measurements.of_nodes({each["host"]: each["findings"] for each in started.values() if each["findings"]})
     measured = [Measured.model_validate_json(text) for text in _by_rank(folder, "measured").values()]
     if len(measured) < config.world_size:
         absent = ", ".join(str(rank) for rank in range(config.world_size) if rank not in started)
@@ -67,8 +61,8 @@ def measure_nodes(config: Config, is_local: bool, sheet: Path | None) -> Iterato
         fix = f"{CONNECTION_ADVICE} The log is {output}"
         yield Finding("failed", "ranks", f"{what}: {cause_of_failure(folder, output)}", fix)
         return
-    yield from verdict.of_speeds(config, measured)
-    write_atomically(sheet, verdict.hardware_sheet(config, measured))
+    yield from measurements.of_speeds(config, measured)
+    write_atomically(sheet, measurements.hardware_sheet(config, measured))
     yield Finding("ok", "hardware sheet", str(sheet), shlex.join(["shardwise", "plan", f"hardware={sheet}"]))
 
 
@@ -92,28 +86,16 @@ def _by_rank(folder: Path, stage: str) -> dict[int, str]:
     return dict(sorted((int(path.stem.split("-")[1]), path.read_text()) for path in folder.glob(f"{stage}-*.json")))
 
 
-def _run_here(program: Program) -> Path:
-    write_launch_files(program)
-    output, notes = program.folder / "logs" / "local.log", LaunchNotes.of(program.folder, "local").open()
-    processes = ProcessTree(["bash", str(program.folder / "launch" / "run.sh")], output, notes.environment)
+def _run(program: Program, is_local: bool) -> Path:
+    """Returns the log. A job has its time limit from SLURM."""
+    started, deadline, ending = start_once(program, is_local), time.monotonic() + 60 * _MINUTES, None
     try:
-        processes.root.wait(60 * _MINUTES)
-    except subprocess.TimeoutExpired:
-        log.warning("The measurement has not ended after %d minutes, and is given up.", _MINUTES)
-    finally:
-        processes.end()
-    return output
-
-
-def _run_under_slurm(program: Program) -> Path:
-    job_id = submit_once(program)
-    log.info("Submitted job %s to test %d devices. Ctrl-C cancels it.", job_id, program.config.world_size)
-    try:
-        while (job := jobs.read_jobs([job_id]).get(job_id)) and not job.has_ended:
-            if job.is_waiting and job.reason:
-                log.info("The job waits in the queue: %s.", job.reason)
+        while not (ending := started.ending()):
+            if is_local and time.monotonic() > deadline:
+                log.warning("The measurement has not ended after %d minutes, and is given up.", _MINUTES)
+                break
             time.sleep(_POLL_SECONDS)
-    except KeyboardInterrupt:
-        jobs.cancel(job_id)
-        raise
-    return queue.job_log(program.folder, job_id)
+    finally:
+        if is_local or not ending:
+            started.stop()
+    return started.log

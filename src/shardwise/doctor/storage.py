@@ -13,12 +13,12 @@ from shardwise.assets import cache_folder
 from shardwise.config import Config
 from shardwise.doctor.finding import Finding
 from shardwise.files import nearest_existing
-from shardwise.units import format_bytes
+from shardwise.units import GIB, format_bytes
 
 _NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "panfs", "weka", "afs", "gluster")
 _STALE_LOCK_SECONDS = 30 * 60  # no build takes this long
-_LEAST_SHARED_MEMORY = 2**30
-_LEAST_DISK = 20 * 2**30
+_LEAST_SHARED_MEMORY = GIB
+_LEAST_DISK = 20 * GIB
 
 
 def build_locks() -> Finding:

@@ -7,13 +7,15 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 
+from shardwise.units import GIB
+
 ROOT = Path("/")
 
 # The environment variables that decide which GPUs a process sees, or through which libraries.
 _DEVICE_VARIABLE = re.compile(r"(CUDA|NVIDIA|HIP|ROCR|HSA)_\w+|GPU_DEVICE_ORDINAL|LD_LIBRARY_PATH|LD_PRELOAD")
 _BACKENDS = {"0x10de": "cuda", "0x1002": "hip"}  # by PCI vendor
 _DISPLAY, _ACCELERATOR = "0x03", "0x12"  # PCI classes
-_MOST_INTEGRATED_BYTES = 4 * 2**30  # that a laptop's firmware sets aside for AMD's integrated graphics
+_MOST_INTEGRATED_BYTES = 4 * GIB  # that a laptop's firmware sets aside for AMD's integrated graphics
 
 _DEVICE_FILES = {
     # After the usual ones, Jetson's. WSL has one file for every maker, so there NVIDIA's library stands for it.
@@ -51,7 +53,7 @@ def cards() -> list[Card]:
         is_large = int(_read(device / "mem_info_vram_total") or 0) > _MOST_INTEGRATED_BYTES
         if kind == _ACCELERATOR or (kind == _DISPLAY and (backend == "cuda" or is_large)):
             found.append(Card(backend, (device / "driver").exists()))
-    return found + [Card("cuda", True)] * (not found and is_within_reach("cuda"))
+    return found or ([Card("cuda", True)] if is_within_reach("cuda") else [])
 
 
 def is_within_reach(backend: str) -> bool:
@@ -72,7 +74,7 @@ def choosing_variable(backend: str | None) -> str:
 
 def hiding_variable(backend: str | None) -> str | None:
     """The one with which the user or the scheduler has hidden every GPU: it is empty, `-1`, `NoDevFiles` or such."""
-    names = [choosing_variable(backend)] + ["ROCR_VISIBLE_DEVICES"] * (backend == "hip")
+    names = [choosing_variable(backend)] + (["ROCR_VISIBLE_DEVICES"] if backend == "hip" else [])
     return next((name for name in names if not re.match(r"\s*(\d|GPU-|MIG-)", os.environ.get(name, "0"))), None)
 
 

@@ -28,7 +28,7 @@ _EFFECTS = ("srun: ", "slurmstepd", "=")
 
 
 def conclude(record: Record, facts: Facts, policy: Policy = NO_RETRY, program: Program | None = None) -> Verdict:
-    """If the verdict is to start again, the launch files are ready for that."""
+    """Judges a launch and records the verdict. If that is to step down, it writes the leaner launch files."""
     verdict = judge(facts, policy)
     wants_leaner = verdict.state == "queued" and verdict.reason is Reason.OUT_OF_MEMORY
     if wants_leaner and not (program and program.step_down(verdict.message or "")):
@@ -36,8 +36,6 @@ def conclude(record: Record, facts: Facts, policy: Policy = NO_RETRY, program: P
     folder, before = record.folder, record.folder.state()
     with suppress(OSError) if verdict.state == "failed" else nullcontext():  # the disk may be what failed
         record.ended(verdict, LaunchNotes.latest(folder.path).start().launches_before)
-    if verdict.state in ("finished", "stopped"):
-        folder.stop_file.unlink(missing_ok=True)
     if verdict.state != "queued" and folder.state() != before:
         write_report(folder)
     return verdict

@@ -79,9 +79,9 @@ class LocalLaunch:
 
     def __init__(self, program: Program, record: Record, env: Mapping[str, str] | None = None) -> None:
         self._program, self._record, folder = program, record, record.folder
-        record.starting(job_id=None)
         self.log = folder.logs / f"{datetime.now():%Y%m%d-%H%M%S}.log"
         notes = LaunchNotes.of(folder.path, uuid.uuid4().hex[:8]).open(len(folder.state().launches), self.log)
+        record.starting(job_id=None)
         self.messages = Messages(notes.path / "messages.jsonl")
         own = {TOKEN_VARIABLE: record.lock.token, MESSAGES_VARIABLE: str(self.messages.path), **notes.environment}
         command = allocation_command(program.config, folder) or ["bash", str(folder.launch / "run.sh")]

@@ -17,12 +17,12 @@ class Program:
     arguments: tuple[str, ...] | None = None  # by default the folder, wherever that has been moved
 
     def deepspeed_settings(self) -> dict[str, Any] | None:
-        """For a program that Accelerate is to prepare DeepSpeed for."""
+        """The contents of `launch/deepspeed.json`, if the program needs one."""
         return None
 
     def step_down(self, error: str) -> bool:
-        """After memory ran out: rewrites the launch files to do the same in less, if there is a way."""
+        """Rewrites the launch files to need less memory. Returns whether there was a way."""
         return False
 
     def clean_up(self) -> None:
-        """On the machine that started it, once its processes are gone."""
+        """Removes what the program left on the machine that started it, once its processes are gone."""

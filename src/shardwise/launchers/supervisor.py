@@ -1,11 +1,12 @@
 """What `run.sh` starts on each node: `python -m shardwise.launchers.supervisor NODE_RANK accelerate launch ...`.
 
-It runs that command in its own process, and so is the parent of the node's ranks. It passes signals on to them, and
-notes how they ended. On the first node it also holds the run's lock, decides about hangs, and records the verdict.
+It runs that command in its own process, and so is the parent of the node's ranks. It passes signals on to them,
+ends them if they hang, and notes how they ended. On the first node it also holds the lock and records the verdict.
 """
 
 import itertools
 import logging
+import math
 import os
 import signal
 import sys
@@ -17,6 +18,7 @@ from pathlib import Path
 
 import psutil
 
+from shardwise.checkpoint.format import partial_checkpoints
 from shardwise.config import Config
 from shardwise.errors import RunError, UserError, first_line
 from shardwise.launchers.ending import conclude, disk_shortage, launch_facts
@@ -31,7 +33,7 @@ from shardwise.run.record import Record, held_record
 
 log = logging.getLogger("shardwise.supervisor")
 
-_LOOK_SECONDS = 1  # for the first node's word that the launch hangs
+_LOOK_SECONDS = 1  # for another node's word that the launch hangs
 _STACK_SECONDS = 0.5  # for a rank to print its stacks; less than `Lifeline` leaves once one has died
 
 
@@ -39,7 +41,7 @@ class Supervisor:
     def __init__(self, folder: RunFolder, node: int) -> None:
         self._folder, self._node, self._notes = folder, node, LaunchNotes.of(folder.path)
         self._signals: list[int] = []
-        self._holding, self._has_ended = ExitStack(), False
+        self._holding, self._has_ended, self._has_killed = ExitStack(), False, False
 
     def run(self) -> int:
         """Returns the exit code."""
@@ -53,7 +55,8 @@ class Supervisor:
             code = self._launch()
             self._has_ended = True
             if record and record.lock.is_ours():
-                conclude(record, launch_facts(self._folder.path, disk_shortage=disk_shortage(self._folder)))
+                more = {"was_killed_on_purpose": self._has_killed, "disk_shortage": disk_shortage(self._folder)}
+                conclude(record, launch_facts(self._folder.path, None, **more))
         return code or (128 + self._signals[0] if self._signals else 0)
 
     def _take_run(self) -> Record:
@@ -90,23 +93,16 @@ class Supervisor:
         while True:
             if (number := os.read(reader, 1)[0]) not in numbers:
                 continue
-            at_once = number == signal.SIGINT and bool(self._signals)  # schedulers repeat SIGTERM
+            self._has_killed |= number == signal.SIGINT and bool(self._signals)  # schedulers repeat SIGTERM
             self._signals.append(number)
             ranks = _ranks()
-            _send(ranks, signal.SIGKILL if at_once else signal.SIGTERM)
+            _send(ranks, signal.SIGKILL if self._has_killed else signal.SIGTERM)
             if not ranks and not self._has_ended:  # none has started, so there is nothing to save
                 self._holding.close()
                 os._exit(128 + number)
 
     def _watch_for_hangs(self, config: Config) -> None:
-        period = 60 * (config.monitor.hang_minutes or 0) / REPORTS_PER_LIMIT
-        detector = HangDetector(config.world_size, period)
-        while not (hang := next(iter(self._notes.read(Hang)), None)):
-            time.sleep(_LOOK_SECONDS if self._node else period)
-            with suppress(OSError):  # the file system's hiccup
-                if self._node == 0 and (hang := self._find_hang(detector)):
-                    time.sleep(2 * _LOOK_SECONDS if config.cluster.nodes > 1 else 0)  # the others' stacks come first
-                    break
+        hang = self._await_hang(config)
         for process in _ranks():
             with suppress(psutil.Error, KeyError):
                 if (rank := int(process.environ()["RANK"])) in hang.silent_ranks:
@@ -116,9 +112,27 @@ class Supervisor:
         time.sleep(_STACK_SECONDS)
         _send(_ranks(), signal.SIGKILL)
 
-    def _find_hang(self, detector: HangDetector) -> Hang | None:
-        written = sum(path.stat().st_size for path in self._folder.checkpoints.glob(".partial-*/*"))
-        if not (reports := detector.look(self._notes.read(Stall), written)):
+    def _await_hang(self, config: Config) -> Hang:
+        """Until this node has ranks, the notes may be those of an earlier launch."""
+        period = 60 * (config.monitor.hang_minutes or 0) / REPORTS_PER_LIMIT
+        detector, has_peers = HangDetector(config.world_size, period), config.cluster.nodes > 1
+        looks = math.ceil(period / _LOOK_SECONDS) if has_peers else 1
+        while True:
+            for _ in range(looks):
+                time.sleep(period / looks)
+                if (hang := next(iter(self._notes.read(Hang)), None)) and _ranks():
+                    return hang
+            with suppress(OSError):  # the file system's hiccup
+                if _ranks() and (hang := self._find_hang(detector, int(config.cluster.devices))):
+                    time.sleep(2 * _LOOK_SECONDS if has_peers else 0)  # the others' stacks come first
+                    return hang
+
+    def _find_hang(self, detector: HangDetector, ranks_per_node: int) -> Hang | None:
+        """The node of the lowest rank that still answers decides, since any other may be the frozen one."""
+        partial = partial_checkpoints(self._folder.checkpoints)
+        written = sum(file.stat().st_size for folder in partial for file in folder.glob("*"))
+        reports = detector.look(self._notes.read(Stall), written)
+        if not reports or min(reports) // ranks_per_node != self._node:
             return None
         hosts = next((each.by_rank for each in self._notes.read(Hosts)), ["its node"] * detector.world_size)
         message, hang = describe_hang(reports, hosts), Hang(silent_ranks=sorted({*range(len(hosts))} - reports.keys()))

@@ -28,7 +28,7 @@ def read_stock_config(
     stock_config = AutoConfig.from_pretrained(folder, trust_remote_code=False, attn_implementation=attention)
     if skeleton and skeleton.is_dir():
         stock_config.tie_word_embeddings = bool(read_model_json(skeleton / "config.json").get("tie_word_embeddings"))
-    elif stock_config.tie_word_embeddings and has_own_head(folder):
+    elif stock_config.tie_word_embeddings and has_own_head(folder, stock_config.model_type):
         stock_config.tie_word_embeddings = False
     for key in CONFIG_KEYS:  # the weights are unpacked here, not by transformers
         vars(stock_config).pop(key, None)

@@ -11,7 +11,7 @@ from shardwise.model.attention import Kernel, flash_kernel, packed_attention, pl
 from shardwise.model.batch import Batch, take_rows
 from shardwise.model.blueprint import Blueprint
 from shardwise.model.loss import LossHead
-from shardwise.spec.architecture import EMBEDDING, HEAD
+from shardwise.spec.architecture import HEAD
 
 ATTENTION = "shardwise_packed"
 
@@ -24,7 +24,7 @@ class PackedModel(nn.Module):
     def __init__(self, stock: PreTrainedModel, blueprint: Blueprint) -> None:
         super().__init__()
         self.config, self.architecture = stock.config, blueprint.architecture
-        self.model = stock.model
+        self.add_module(decoder := self.architecture.paths.decoder, stock.get_submodule(decoder))
         self.lm_head: LossHead | None = LossHead(stock.lm_head.weight, blueprint.compute_dtype, blueprint.fast_paths)
         self.fast_paths = set(blueprint.fast_paths)
         self.kernel: Kernel = (
@@ -75,7 +75,7 @@ class PackedModel(nn.Module):
 
     def stock_parameters(self) -> dict[str, nn.Parameter]:
         """The parameters by their Hugging Face names. A tied head goes by the embedding's."""
-        tied = {HEAD: EMBEDDING} if self.config.tie_word_embeddings else {}
+        tied = {HEAD: self.architecture.paths.embedding_weight} if self.config.tie_word_embeddings else {}
         return {
             tied.get(name, name).replace(".base_layer.", ".").replace(".default.", "."): parameter
             for name, parameter in self.named_parameters()

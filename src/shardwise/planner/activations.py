@@ -13,97 +13,100 @@ _MLP_TENSORS, _COMPILED_MLP_TENSORS = 3, 2
 _MLP_GRADIENTS = 3  # that are alive at once
 
 
-def hidden_state_bytes(part: Placement) -> float:
+def hidden_state_bytes(placement: Placement) -> float:
     """Between two layers."""
-    return part.residual_width * part.residual_bytes
+    return placement.residual_width * placement.residual_bytes
 
 
-def gathered_bytes(part: Placement) -> float:
+def gathered_bytes(placement: Placement) -> float:
     """A hidden state, or its gradient, once the tensor group has gathered it."""
-    return part.model.hidden * part.compute_bytes if part.layout.tensor > 1 else 0
+    return placement.model.hidden * placement.compute_bytes if placement.layout.tensor > 1 else 0
 
 
-def keeps_norm_inputs(part: Placement) -> bool:
-    """As they are, and not as copies."""
-    return part.layout.compiled or part.has_fused_kernels
+def keeps_norm_inputs(placement: Placement) -> bool:
+    """Whether a norm keeps its input as it is, rather than an fp32 copy."""
+    return placement.layout.compiled or placement.has_fused_kernels
 
 
-def norm_bytes(part: Placement) -> float:
-    """For each number that an RMSNorm takes: its input. Unfused, that is in fp32, with the normalised value too."""
-    if keeps_norm_inputs(part):
-        return part.residual_bytes
-    return FP32_BYTES if part.adapters else 2 * FP32_BYTES
+def norm_bytes(placement: Placement) -> float:
+    """What an RMSNorm keeps for each number: its input. Unfused, that is in fp32, with the normalised value too."""
+    if keeps_norm_inputs(placement):
+        return placement.residual_bytes
+    normalised = FP32_BYTES if placement.on_cpu else placement.residual_bytes
+    return FP32_BYTES if placement.adapters else FP32_BYTES + normalised  # a frozen scale needs no gradient
 
 
-def layer_bytes(part: Placement, expansion: float) -> float:
+def layer_bytes(placement: Placement, expansion: float) -> float:
     """Without checkpointing."""
-    adapters = part.compute_bytes * part.method.rank * len(part.adapted)
-    return _attention_bytes(part, expansion) + _mlp_bytes(part) + adapters
+    adapters = placement.compute_bytes * placement.method.rank * len(placement.adapted)
+    return _attention_bytes(placement, expansion) + _mlp_bytes(placement) + adapters
 
 
-def kept_bytes(part: Placement, expansion: float) -> float:
+def kept_bytes(placement: Placement, expansion: float) -> float:
     """What a layer holds from its forward pass until its backward pass."""
-    if not part.layout.recomputes:
-        return layer_bytes(part, expansion)
-    if part.layout.checkpointing == "full":
-        return hidden_state_bytes(part)
-    attention_and_products = part.model.layer.query_width + sum(each.outputs for each in part.kept_products)
-    return hidden_state_bytes(part) + part.compute_bytes * attention_and_products / part.layout.tensor
+    if not placement.layout.recomputes:
+        return layer_bytes(placement, expansion)
+    if placement.layout.checkpointing == "full":
+        return hidden_state_bytes(placement)
+    attention_and_products = placement.model.layer.query_width + sum(each.outputs for each in placement.kept_products)
+    return hidden_state_bytes(placement) + placement.compute_bytes * attention_and_products / placement.layout.tensor
 
 
-def backward_bytes(part: Placement) -> float:
+def backward_bytes(placement: Placement) -> float:
     """What the backward pass adds at its widest, which is in the MLP."""
-    down, one_tensor = part.projections("mlp", ending=True), part.compute_bytes * part.mlp_width
-    if not part.layout.compiled:  # it frees the last product's input, if that was kept
-        tensors = _MLP_GRADIENTS - 1 if _input_bytes(part, down) else _MLP_GRADIENTS
-    elif part.layout.recomputes:  # one kernel reads all that a recomputation needs, an adapter's part too
-        tensors = _MLP_GRADIENTS + len([each for each in down if each in part.adapted])
+    down, one_tensor = placement.projections("mlp", ending=True), placement.compute_bytes * placement.mlp_width
+    if not placement.layout.compiled:  # it frees the last product's input, if that was kept
+        tensors = _MLP_GRADIENTS - 1 if _input_bytes(placement, down) else _MLP_GRADIENTS
+    elif placement.layout.recomputes:  # one kernel reads all that a recomputation needs, an adapter's part too
+        tensors = _MLP_GRADIENTS + len([each for each in down if each in placement.adapted])
     else:
         tensors = 1
     # Under tensor parallelism the first to come, the output's gradient for all tokens, can be wider still.
-    gathered = 0 if part.model.layer.experts else gathered_bytes(part) + one_tensor
-    return max(tensors * one_tensor, gathered) + hidden_state_bytes(part)
+    gathered = 0 if placement.model.layer.experts else gathered_bytes(placement) + one_tensor
+    return max(tensors * one_tensor, gathered) + hidden_state_bytes(placement)
 
 
-def _attention_bytes(part: Placement, expansion: float) -> float:
-    layer, layout = part.model.layer, part.layout
-    whole = part.residual_width * norm_bytes(part)
-    whole += layer.hidden * _input_bytes(part, part.projections("attention", ending=False))
+def _attention_bytes(placement: Placement, expansion: float) -> float:
+    layer, layout = placement.model.layer, placement.layout
+    whole = placement.residual_width * norm_bytes(placement)
+    whole += layer.hidden * _input_bytes(placement, placement.projections("attention", ending=False))
 
     queries_and_output, keys_and_values = 2 * layer.query_width, 2 * layer.key_width * expansion
-    if not part.has_flash_attention and not part.on_cpu:  # that kernel wants a key head for each query head
+    if not placement.has_flash_attention and not placement.on_cpu:  # that kernel wants a key head for each query head
         keys_and_values = 2 * layer.query_width * expansion
     log_sums = FP32_BYTES * layer.heads
-    split = part.compute_bytes * (queries_and_output + keys_and_values) + log_sums
+    split = placement.compute_bytes * (queries_and_output + keys_and_values) + log_sums
     if layer.qk_norm:
-        split += (layer.query_width + layer.key_width) * norm_bytes(part)
+        split += (layer.query_width + layer.key_width) * norm_bytes(placement)
     # A single kernel's output is the next product's input. Otherwise it is copied on the way.
-    is_single_kernel = part.has_flash_attention or layout.compiled
-    if not is_single_kernel or layout.context > 1 or part.method.dropout:
-        split += layer.query_width * _input_bytes(part, part.projections("attention", ending=True))
+    is_single_kernel = placement.has_flash_attention or layout.compiled
+    if not is_single_kernel or layout.context > 1 or placement.method.dropout:
+        split += layer.query_width * _input_bytes(placement, placement.projections("attention", ending=True))
     return whole + split / layout.tensor
 
 
-def _mlp_bytes(part: Placement) -> float:
-    layer, compiled = part.model.layer, part.layout.compiled
+def _mlp_bytes(placement: Placement) -> float:
+    layer, compiled = placement.model.layer, placement.layout.compiled
     # The compiler keeps attention's 16-bit result, and adds it to the residual stream again.
-    whole = part.residual_width * (part.compute_bytes if compiled else norm_bytes(part))
+    whole = placement.residual_width * (placement.compute_bytes if compiled else norm_bytes(placement))
     if layer.experts:
         outputs = layer.active_experts  # each expert's, before weighting
-        inputs = 0 if part.adapters else layer.active_experts + 1  # each expert's copy of the token, and the router's
-        whole += part.residual_width * part.compute_bytes * (outputs + inputs)
+        inputs = (
+            0 if placement.adapters else layer.active_experts + 1
+        )  # each expert's copy of the token, and the router's
+        whole += placement.residual_width * placement.compute_bytes * (outputs + inputs)
     else:
-        whole += layer.hidden * _input_bytes(part, part.projections("mlp", ending=False))
-    gating = (_COMPILED_MLP_TENSORS if compiled else _MLP_TENSORS) * part.compute_bytes
-    return whole + part.mlp_width * (gating + _input_bytes(part, part.projections("mlp", ending=True)))
+        whole += layer.hidden * _input_bytes(placement, placement.projections("mlp", ending=False))
+    gating = (_COMPILED_MLP_TENSORS if compiled else _MLP_TENSORS) * placement.compute_bytes
+    return whole + placement.mlp_width * (gating + _input_bytes(placement, placement.projections("mlp", ending=True)))
 
 
-def _input_bytes(part: Placement, projections: list[Projection]) -> float:
+def _input_bytes(placement: Placement, projections: list[Projection]) -> float:
     """For each number of an input that they share. A frozen one keeps nothing; an eager cast is not shared."""
-    if not part.adapters:
-        casts_each = part.autocast and not part.layout.compiled
-        return part.compute_bytes * (max(1, len(projections)) if casts_each else 1)
-    adapted = [each for each in projections if each in part.adapted]
-    if part.method.dropout:
-        return len(adapted) * (part.compute_bytes + (part.compute_bytes if part.on_cpu else _MASK_BYTES))
-    return part.compute_bytes if adapted else 0
+    if not placement.adapters:
+        casts_each = placement.autocast and not placement.layout.compiled
+        return placement.compute_bytes * (max(1, len(projections)) if casts_each else 1)
+    adapted = [each for each in projections if each in placement.adapted]
+    if placement.method.dropout:
+        return len(adapted) * (placement.compute_bytes + (placement.compute_bytes if placement.on_cpu else _MASK_BYTES))
+    return placement.compute_bytes if adapted else 0

@@ -13,8 +13,8 @@ from shardwise.planner.workload import Workload
 from shardwise.spec.tables import METHODS
 from shardwise.units import GIB, format_estimate
 
-_MOST_DEVICES = 16384
-_SHORTEST = 128
+_MOST_DEVICES, _MOST_DOUBLINGS = 16384, 11  # that a remedy suggests, the second of the nodes
+_SHORTEST = 128  # data.max_length, likewise
 _NOTICEABLE = 0.1  # of a step
 _BUSY_ENOUGH = 0.75
 
@@ -25,15 +25,15 @@ def typed(settings: dict[str, Any]) -> list[str]:
 
 def devices(candidate: Candidate) -> str:
     count = candidate.layout.world_size
-    if candidate.part.on_cpu:
+    if candidate.placement.on_cpu:
         return "1 CPU process" if count == 1 else f"{count} CPU processes"
-    return f"{count:,} x {candidate.part.hardware.name}"
+    return f"{count:,} x {candidate.placement.hardware.name}"
 
 
 def memory_needed(candidate: Candidate) -> str:
-    memory, device = candidate.memory, candidate.part.device
+    memory, device = candidate.memory, candidate.placement.device
     on_host = device.host_capacity and memory.host > device.host_capacity and memory.total <= device.capacity
-    if device.host_capacity and (on_host or candidate.part.on_cpu):
+    if device.host_capacity and (on_host or candidate.placement.on_cpu):
         return f"{memory.host / GIB:,.1f} GiB of a node's {device.host_capacity / GIB:,.1f} GiB of RAM"
     return f"{memory.total / GIB:,.1f} GiB of a device's {device.capacity / GIB:,.1f} GiB"
 
@@ -42,7 +42,7 @@ def summary(candidate: Candidate, steps: int | None) -> str:
     how = ", compiled" if candidate.layout.compiled else ""
     line = f"Plan: {' '.join(typed(candidate.layout.overrides()))} on {devices(candidate)}{how}."
     line += f" Predicted: {memory_needed(candidate)}"
-    if candidate.part.on_cpu:  # nothing tells how fast a CPU is
+    if candidate.placement.on_cpu:  # nothing tells how fast a CPU is
         return f"{line}."
     line += f", {candidate.tokens_per_s_per_device:,.0f} tokens/s a device"
     return f"{line}, {format_estimate(steps * candidate.seconds)}." if steps else f"{line}."
@@ -60,8 +60,8 @@ def limit(candidate: Candidate) -> str:
     name = max(shares, key=shares.__getitem__)
     if shares[name] < _NOTICEABLE:
         return f"It is limited by arithmetic, which is {seconds.arithmetic / seconds.total:.0%} of a step."
-    share, part, hiding = f"{shares[name]:.0%} of a step", candidate.part, candidate.speed.hiding_tokens
-    crosses = part.shard_group.crosses_nodes or part.copy_group.crosses_nodes
+    share, placement, hiding = f"{shares[name]:.0%} of a step", candidate.placement, candidate.speed.hiding_tokens
+    crosses = placement.shard_group.crosses_nodes or placement.copy_group.crosses_nodes
     tokens = (
         f"about {hiding:,} tokens a device at once would hide it"
         if hiding
@@ -80,7 +80,7 @@ def limit(candidate: Candidate) -> str:
 
 
 def warnings(config: Config, candidates: list[Candidate]) -> list[str]:
-    hardware, world_size, found = candidates[0].part.hardware, candidates[0].layout.world_size, []
+    hardware, world_size, found = candidates[0].placement.hardware, candidates[0].layout.world_size, []
     # Splitting each example over idle devices fills them, at a cost that a larger batch would spare.
     fitting = [candidate for candidate in candidates if candidate.fits] or candidates[:1]
     plainest = min(fitting, key=lambda candidate: candidate.layout.devices_per_replica)
@@ -137,7 +137,7 @@ def _ladders(config: Config, workload: Workload) -> Iterator[list[dict[str, Any]
         full_node = max(per_node, config.hardware.devices_per_node or 1)
         more: list[dict[str, Any]] = [{"cluster.devices": size} for size in divisors(full_node) if size > per_node]
         filled = more[-1] if more else {}
-        counts = (nodes * 2**power for power in range(1, 12))
+        counts = (nodes * 2**power for power in range(1, _MOST_DOUBLINGS + 1))
         yield more + [filled | {"cluster.nodes": count} for count in counts if count * full_node <= _MOST_DEVICES]
         if config.offload.name != "nvme":
             nvme = {"offload.name": "nvme", "offload.path": config.offload.path or "FOLDER"}

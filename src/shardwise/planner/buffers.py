@@ -27,59 +27,59 @@ class Buffers:
     reduction: float = 0  # where one follows the last backward pass
 
 
-def engine_buffers(part: Placement, stage: Stage) -> Buffers:
-    layout = part.layout
+def engine_buffers(placement: Placement, stage: Stage) -> Buffers:
+    layout = placement.layout
     if layout.has_plain_parameters:
-        return _replicated(part, stage)
+        return _replicated(placement, stage)
     if layout.uses_fsdp:
-        return _fsdp_reducing_once(part, stage) if layout.reduces_once else _fsdp(part, stage)
+        return _fsdp_reducing_once(placement, stage) if layout.reduces_once else _fsdp(placement, stage)
     if layout.strategy.is_mesh:
-        return _unsharded_mesh(part, stage)
+        return _unsharded_mesh(placement, stage)
     if layout.strategy.stage == 1 and layout.precision.is_mixed and not layout.offloads:
-        return _zero_1_in_bf16(part, stage)
-    return _zero_3(part, stage) if layout.strategy.stage == 3 else _zero_1_or_2(part, stage)
+        return _zero_1_in_bf16(placement, stage)
+    return _zero_3(placement, stage) if layout.strategy.stage == 3 else _zero_1_or_2(placement, stage)
 
 
-def _replicated(part: Placement, stage: Stage) -> Buffers:
-    is_ddp, tied = not part.layout.strategy.is_deepspeed, _tied_gradient(part)
-    embedding = part.head_trained * part.master_bytes + 2 * tied  # the tied one, and the sum of both
-    before_cast = part.compute_bytes if part.autocast else 0
+def _replicated(placement: Placement, stage: Stage) -> Buffers:
+    is_ddp, tied = not placement.layout.strategy.is_deepspeed, _tied_gradient(placement)
+    embedding = placement.head_trained * placement.master_bytes + 2 * tied  # the tied one, and the sum of both
+    before_cast = placement.compute_bytes if placement.autocast else 0
     return Buffers(
         loss=0,
         top_layer=tied,
         next_layer=tied,
         bottom_layer=tied,
-        embedding=embedding if is_ddp else max(embedding, _flattened_gradients(part, stage)),
-        optimizer=_unfused_copy(part, stage),
+        embedding=embedding if is_ddp else max(embedding, _flattened_gradients(placement, stage)),
+        optimizer=_unfused_copy(placement, stage),
         first_gradient=0,
-        layer_gradients=_largest_gradient(part) * (part.master_bytes + before_cast),
-        keeps_gradients=is_ddp and part.layout.world_size > 1,  # in its buckets
-        unreduced=part.head_trained if is_ddp else 0,
+        layer_gradients=_largest_gradient(placement) * (placement.master_bytes + before_cast),
+        keeps_gradients=is_ddp and placement.layout.world_size > 1,  # in its buckets
+        unreduced=placement.head_trained if is_ddp else 0,
     )
 
 
-def _unsharded_mesh(part: Placement, stage: Stage) -> Buffers:
+def _unsharded_mesh(placement: Placement, stage: Stage) -> Buffers:
     """In bf16 the model's weights stand beside the masters, and each gradient is added to its master's at once."""
-    compute = part.compute_bytes
-    held = part.trained(stage) * compute if part.layout.precision.is_mixed else 0
-    backward = held + (_tied_gradient(part) if stage.first and stage.last else 0)
+    compute = placement.compute_bytes
+    held = placement.trained(stage) * compute if placement.layout.precision.is_mixed else 0
+    backward = held + (_tied_gradient(placement) if stage.first and stage.last else 0)
     return Buffers(
         loss=held,
         top_layer=backward,
         next_layer=backward,
         bottom_layer=backward,
-        embedding=backward + _embedding_gradient(part, stage),
-        optimizer=held + _unfused_copy(part, stage),
-        first_gradient=_largest_gradient(part) * compute,
-        layer_gradients=_largest_gradient(part) * compute,
+        embedding=backward + _embedding_gradient(placement, stage),
+        optimizer=held + _unfused_copy(placement, stage),
+        first_gradient=_largest_gradient(placement) * compute,
+        layer_gradients=_largest_gradient(placement) * compute,
         keeps_gradients=False,
     )
 
 
-def _fsdp(part: Placement, stage: Stage) -> Buffers:
-    layout, compute, layer = part.layout, part.compute_bytes, part.layer_bytes
-    root_weights = part.outside_layers(stage) * compute
-    root = root_weights + _head_gradient(part, stage)
+def _fsdp(placement: Placement, stage: Stage) -> Buffers:
+    layout, compute, layer = placement.layout, placement.compute_bytes, placement.layer_bytes
+    root_weights = placement.outside_layers(stage) * compute
+    root = root_weights + _head_gradient(placement, stage)
     gathering = layer if layout.shards > 1 else 0  # what a layer arrives in
     if layout.strategy.stage == 3:  # the open layer, while the next one's gather is under way
         after_forward, at_top, at_next = 0.0, layer + gathering, layer + gathering
@@ -87,98 +87,108 @@ def _fsdp(part: Placement, stage: Stage) -> Buffers:
         after_forward = at_top = stage.layers * layer
         at_next = at_top - layer
     # A layer's reduction has its own input, which lives until the next layer's begins or the chunk ends.
-    reducing = 0 if layout.is_interleaved else part.layer_trained * part.master_bytes
+    reducing = 0 if layout.is_interleaved else placement.layer_trained * placement.master_bytes
     return Buffers(
         loss=root_weights + after_forward + gathering,
         top_layer=root + at_top,
         next_layer=root + at_next + reducing,
         bottom_layer=root + layer + reducing,
-        embedding=part.trained_outside_layers(stage) * (compute + part.master_bytes),
-        optimizer=_unfused_copy(part, stage),
-        first_gradient=_largest_gradient(part) * compute,
-        layer_gradients=part.layer_trained * compute,
+        embedding=placement.trained_outside_layers(stage) * (compute + placement.master_bytes),
+        optimizer=_unfused_copy(placement, stage),
+        first_gradient=_largest_gradient(placement) * compute,
+        layer_gradients=placement.layer_trained * compute,
         keeps_gradients=False,
-        unreduced=part.trained_outside_layers(stage),
+        unreduced=placement.trained_outside_layers(stage),
     )
 
 
-def _fsdp_reducing_once(part: Placement, stage: Stage) -> Buffers:
+def _fsdp_reducing_once(placement: Placement, stage: Stage) -> Buffers:
     """The stage's weights stay gathered, and its whole gradient stands in for the shard until the step's end."""
-    compute, master = part.compute_bytes, part.master_bytes
-    weights = part.frozen_bytes(stage) + part.trained(stage) * compute
-    held = weights + part.trained(stage) * master * (1 - 1 / part.layout.shards)
+    compute, master = placement.compute_bytes, placement.master_bytes
+    weights = placement.frozen_bytes(stage) + placement.trained(stage) * compute
+    held = weights + placement.trained(stage) * master * (1 - 1 / placement.layout.shards)
     # A gradient in the computed type waits for the rest of its layer's, or else is added to the sum at once.
-    waits = part.layout.precision.is_mixed
-    backward = held + (_head_gradient(part, stage) if waits else 0)
+    waits = placement.layout.precision.is_mixed
+    backward = held + (_head_gradient(placement, stage) if waits else 0)
     return Buffers(
         loss=held,
         top_layer=backward,
         next_layer=backward,
         bottom_layer=backward,
-        embedding=backward + _embedding_gradient(part, stage),
-        optimizer=_unfused_copy(part, stage),
-        first_gradient=_largest_gradient(part) * compute,
-        layer_gradients=(part.layer_trained if waits else _largest_gradient(part)) * compute,
+        embedding=backward + _embedding_gradient(placement, stage),
+        optimizer=_unfused_copy(placement, stage),
+        first_gradient=_largest_gradient(placement) * compute,
+        layer_gradients=(placement.layer_trained if waits else _largest_gradient(placement)) * compute,
         keeps_gradients=True,
-        reduction=held + max(part.layer_trained, part.trained_outside_layers(stage)) * master,
+        reduction=held + max(placement.layer_trained, placement.trained_outside_layers(stage)) * master,
     )
 
 
-def _zero_1_in_bf16(part: Placement, stage: Stage) -> Buffers:
+def _zero_1_in_bf16(placement: Placement, stage: Stage) -> Buffers:
     """DeepSpeed's separate optimizer for this case keeps a whole bf16 gradient beside the fp32 one."""
-    held = part.trained(stage) * part.compute_bytes
+    held = placement.trained(stage) * placement.compute_bytes
     return Buffers(
         loss=held,
-        top_layer=held + _tied_gradient(part),
-        next_layer=held + _tied_gradient(part),
-        bottom_layer=held + _tied_gradient(part),
-        embedding=held + _flattened_gradients(part, stage),
-        optimizer=held + _unfused_copy(part, stage),
-        first_gradient=_largest_gradient(part) * part.compute_bytes,
+        top_layer=held + _tied_gradient(placement),
+        next_layer=held + _tied_gradient(placement),
+        bottom_layer=held + _tied_gradient(placement),
+        embedding=held + _flattened_gradients(placement, stage),
+        optimizer=held + _unfused_copy(placement, stage),
+        first_gradient=_largest_gradient(placement) * placement.compute_bytes,
         layer_gradients=0,
         keeps_gradients=True,
     )
 
 
-def _zero_1_or_2(part: Placement, stage: Stage) -> Buffers:
-    layout, compute, master, bucket = part.layout, part.compute_bytes, part.master_bytes, zero_bucket(part.model)
-    is_mixed, shard = layout.precision.is_mixed, part.trained(stage) / layout.shards
-    largest = max(part.head_trained, _largest_gradient(part))
+def _zero_1_or_2(placement: Placement, stage: Stage) -> Buffers:
+    layout, compute, master, bucket = (
+        placement.layout,
+        placement.compute_bytes,
+        placement.master_bytes,
+        zero_bucket(placement.model),
+    )
+    is_mixed, shard = layout.precision.is_mixed, placement.trained(stage) / layout.shards
+    largest = max(placement.head_trained, _largest_gradient(placement))
     held = largest * compute if layout.offloads else 0  # gradients pass through it on their way to the host
     # The gradients' shard is copied, to add to it or to flatten it.
     second_copy = 0 if is_mixed or layout.offloads else shard * master
     norm = 0 if layout.offloads else _FLOAT64_BYTES * min(shard, largest)
-    top = later = held + _tied_gradient(part)
+    top = later = held + _tied_gradient(placement)
     if layout.strategy.stage == 2:  # the bucket; and once that is full, its copy in the type that is sent
         top += bucket * compute + second_copy
-        later = top + (min(bucket, part.trained(stage)) * master if is_mixed else 0)
+        later = top + (min(bucket, placement.trained(stage)) * master if is_mixed else 0)
     return Buffers(
         loss=held,
         top_layer=top,
         next_layer=later,
         bottom_layer=later,
-        embedding=held + second_copy + bucket * compute + part.head_trained * (compute + master),
-        optimizer=held + max(second_copy, norm) + _unfused_copy(part, stage),
+        embedding=held + second_copy + bucket * compute + placement.head_trained * (compute + master),
+        optimizer=held + max(second_copy, norm) + _unfused_copy(placement, stage),
         first_gradient=0,
-        layer_gradients=_largest_gradient(part) * compute,
+        layer_gradients=_largest_gradient(placement) * compute,
         keeps_gradients=layout.strategy.stage == 2 and is_mixed,
     )
 
 
-def _zero_3(part: Placement, stage: Stage) -> Buffers:
-    layout, compute, master, bucket = part.layout, part.compute_bytes, part.master_bytes, zero_bucket(part.model)
+def _zero_3(placement: Placement, stage: Stage) -> Buffers:
+    layout, compute, master, bucket = (
+        placement.layout,
+        placement.compute_bytes,
+        placement.master_bytes,
+        zero_bucket(placement.model),
+    )
     held = bucket * master
-    piece = max(bucket, part.model.layer.largest_parameter)
+    piece = max(bucket, placement.model.layer.largest_parameter)
     gathered = 2 * piece * compute  # what is in use, and what is fetched ahead
-    gradient_bytes = 0 if part.adapters else compute + master  # with its copy for the reduction
-    backward = held + gathered + piece * gradient_bytes + _tied_gradient(part)
-    sub_group = 0 if layout.offloads else min(ZERO_SUB_GROUP, part.trained(stage) / layout.shards)
+    gradient_bytes = 0 if placement.adapters else compute + master  # with its copy for the reduction
+    backward = held + gathered + piece * gradient_bytes + _tied_gradient(placement)
+    sub_group = 0 if layout.offloads else min(ZERO_SUB_GROUP, placement.trained(stage) / layout.shards)
     return Buffers(
-        loss=held + (part.head_parameters + bucket) * compute,
-        top_layer=held + gathered + _tied_gradient(part),
+        loss=held + (placement.head_parameters + bucket) * compute,
+        top_layer=held + gathered + _tied_gradient(placement),
         next_layer=backward,
         bottom_layer=backward,
-        embedding=held + part.head_parameters * (compute + gradient_bytes),
+        embedding=held + placement.head_parameters * (compute + gradient_bytes),
         optimizer=held + sub_group * master * (1 if layout.fused_optimizer else 2),  # gradients, and square roots
         first_gradient=0,
         layer_gradients=0,
@@ -186,31 +196,35 @@ def _zero_3(part: Placement, stage: Stage) -> Buffers:
     )
 
 
-def _flattened_gradients(part: Placement, stage: Stage) -> float:
-    return min(_ALL_REDUCE_BUCKET, part.trained(stage)) * part.master_bytes
+def _flattened_gradients(placement: Placement, stage: Stage) -> float:
+    return min(_ALL_REDUCE_BUCKET, placement.trained(stage)) * placement.master_bytes
 
 
-def _embedding_gradient(part: Placement, stage: Stage) -> float:
-    return part.head_trained * part.compute_bytes if stage.first else 0
+def _embedding_gradient(placement: Placement, stage: Stage) -> float:
+    return placement.head_trained * placement.compute_bytes if stage.first else 0
 
 
-def _head_gradient(part: Placement, stage: Stage) -> float:
-    return part.head_trained * part.compute_bytes if stage.last else 0
+def _head_gradient(placement: Placement, stage: Stage) -> float:
+    return placement.head_trained * placement.compute_bytes if stage.last else 0
 
 
-def _tied_gradient(part: Placement) -> float:
+def _tied_gradient(placement: Placement) -> float:
     """A tied head's gradient waits for the embedding's."""
-    return part.head_trained * part.residual_bytes if part.model.tied else 0
+    return placement.head_trained * placement.residual_bytes if placement.model.tied else 0
 
 
-def _largest_gradient(part: Placement) -> float:
+def _largest_gradient(placement: Placement) -> float:
     """Elements, among a layer's."""
-    return 0 if part.adapters else part.largest_layer_parameter
+    return 0 if placement.adapters else placement.largest_layer_parameter
 
 
-def _unfused_copy(part: Placement, stage: Stage) -> float:
+def _unfused_copy(placement: Placement, stage: Stage) -> float:
     """Multi-tensor AdamW takes the square roots of all the second moments at once. On CPU it goes tensor by tensor."""
-    if part.layout.fused_optimizer or part.layout.offloads:
+    if placement.layout.fused_optimizer or placement.layout.offloads:
         return 0
-    root_and_quotient = 2 * max(_largest_gradient(part), part.head_trained)
-    return (root_and_quotient if part.on_cpu else part.trained(stage)) * part.master_bytes / part.layout.shards
+    root_and_quotient = 2 * max(_largest_gradient(placement), placement.head_trained)
+    return (
+        (root_and_quotient if placement.on_cpu else placement.trained(stage))
+        * placement.master_bytes
+        / placement.layout.shards
+    )

@@ -13,12 +13,12 @@ from shardwise.planner.workload import Load, Workload
 from shardwise.spec.layout import Layout, Prediction
 from shardwise.units import GIB
 
-_ROOMY = 0.93  # speed is bought with memory only up to this share of the device
+_ROOMY = 0.93  # chosen, not measured: speed is bought with memory only up to this share of the device
 
 
 @dataclass(frozen=True)
 class Candidate:
-    part: Placement
+    placement: Placement
     load: Load
 
     @classmethod
@@ -27,15 +27,15 @@ class Candidate:
 
     @property
     def layout(self) -> Layout:
-        return self.part.layout
+        return self.placement.layout
 
     @cached_property
     def memory(self) -> Memory:
-        return predict_memory(self.part, self.load)
+        return predict_memory(self.placement, self.load)
 
     @cached_property
     def speed(self) -> Speed:
-        return predict_speed(self.part, self.load)
+        return predict_speed(self.placement, self.load)
 
     @cached_property
     def seconds(self) -> float:
@@ -44,7 +44,7 @@ class Candidate:
     @cached_property
     def fullness(self) -> float:
         """The share of the device's memory, or of the host's where that is larger."""
-        device = self.part.device
+        device = self.placement.device
         host = self.memory.host / device.host_capacity if device.host_capacity else 0
         return max(self.memory.total / device.capacity, host)
 
@@ -62,8 +62,8 @@ class Candidate:
 
     @property
     def mfu(self) -> float | None:
-        flops = needed_flops(self.part.model, self.part.method, self.load.total)
-        peak = peak_flops(self.part.hardware, self.layout.precision)
+        flops = needed_flops(self.placement.model, self.placement.method, self.load.total)
+        peak = peak_flops(self.placement.hardware, self.layout.precision)
         return flops / self.seconds / self.layout.world_size / peak if peak else None
 
     @property
@@ -82,7 +82,7 @@ class Candidate:
             peak_phase=memory.peak_phase,
             host_gib=memory.host / GIB,
             nvme_gib=memory.nvme / GIB,
-            checkpoint_gib=self.part.checkpoint_bytes / GIB,
+            checkpoint_gib=self.placement.checkpoint_bytes / GIB,
             tokens_per_s_per_device=self.tokens_per_s_per_device,
             mfu=self.mfu,
             step_seconds=vars(self.speed.seconds) | {"total": self.seconds},

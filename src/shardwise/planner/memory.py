@@ -54,25 +54,25 @@ class Memory:
         return MemoryParts(*map(max, zip(*(vars(parts).values() for parts in self.phases.values()), strict=True)))
 
 
-def predict_memory(part: Placement, load: Load) -> Memory:
-    return max((_Step(part, stage, load).memory() for stage in part.stages), key=lambda memory: memory.total)
+def predict_memory(placement: Placement, load: Load) -> Memory:
+    return max((_Step(placement, stage, load).memory() for stage in placement.stages), key=lambda memory: memory.total)
 
 
 class _Step:
     """One step on one device of a stage."""
 
-    def __init__(self, part: Placement, stage: Stage, load: Load) -> None:
-        self.part, self.stage, self.layout = part, stage, (layout := part.layout)
+    def __init__(self, placement: Placement, stage: Stage, load: Load) -> None:
+        self.placement, self.stage, self.layout = placement, stage, (layout := placement.layout)
         self.rows, self.labels = load.largest.rows / layout.context, load.largest.labels / layout.context
         self.expansion = load.largest.keys / load.largest.rows
         self.accumulates = load.most_micro_batches > 1 or layout.is_interleaved
-        self.in_flight = part.timetable(load.most_micro_batches).in_flight(stage.index)
-        self.trained = part.trained(stage)
+        self.in_flight = placement.timetable(load.most_micro_batches).in_flight(stage.index)
+        self.trained = placement.trained(stage)
 
         sharded = layout.state_bytes.sharded(layout.strategy.stage, layout.shards)
         weight_shards = layout.shards if layout.strategy.stage == 3 or layout.strategy.is_mesh else 1
         self.state = MemoryParts(
-            weights=(self.trained * layout.state_bytes.weights + part.frozen_bytes(stage)) / weight_shards,
+            weights=(self.trained * layout.state_bytes.weights + placement.frozen_bytes(stage)) / weight_shards,
             gradients=self.trained * sharded.gradients,
             optimizer=self.trained * sharded.optimizer,
         )
@@ -80,21 +80,21 @@ class _Step:
 
     def _offloaded(self) -> tuple[MemoryParts, float, float]:
         """The state that stays on the device, and the bytes that go to the host and to its disk."""
-        part, layout, state = self.part, self.layout, self.state
+        placement, layout, state = self.placement, self.layout, self.state
         if not layout.offloads:
             return state, 0, 0
         if layout.offload == "nvme":
-            swap_buffer = part.model.largest_parameter / layout.shards * part.compute_bytes
+            swap_buffer = placement.model.largest_parameter / layout.shards * placement.compute_bytes
             return MemoryParts(), state.gradients + (ZERO_SWAP_BUFFERS + _STATE_SWAP_BUFFERS) * swap_buffer, state.total
         stays = MemoryParts(weights=state.weights) if layout.offload == "cpu_optimizer" else MemoryParts()
         staging = 0.0  # DeepSpeed's optimizer on the host reads its own copy of the gradients
         if layout.strategy.is_deepspeed:
-            staging = self.trained / layout.shards * part.master_bytes
+            staging = self.trained / layout.shards * placement.master_bytes
             if layout.strategy.stage < 3:  # these stages add the gradients up on the device
                 stays = replace(stays, gradients=state.gradients)
-                on_its_way = 0 if part.adapters else part.model.largest_parameter
-                staging += (self.trained / layout.shards + on_its_way) * part.compute_bytes
-        if part.on_cpu:
+                on_its_way = 0 if placement.adapters else placement.model.largest_parameter
+                staging += (self.trained / layout.shards + on_its_way) * placement.compute_bytes
+        if placement.on_cpu:
             return replace(state, optimizer=state.optimizer + staging), 0, 0
         return stays, state.total - stays.total + staging, 0
 
@@ -102,18 +102,18 @@ class _Step:
         layout, phases = self.layout, self.phases()
         peak, peak_phase = max((parts.total, name) for name, parts in phases.items())
         total = peak + FRAGMENTATION * max(0, peak - self.resident.total)
-        if self.part.on_cpu:
+        if self.placement.on_cpu:
             host = total = total + self.on_host + PROCESS["cpu"]
         else:
             total += CUDA_CONTEXT + (NCCL_BUFFERS if layout.world_size > 1 else 0)
-            total += NCCL_COMMUNICATOR * self.part.communicators
+            total += NCCL_COMMUNICATOR * self.placement.communicators
             host = self.on_host + PROCESS["gpu"]
         return Memory(phases, peak_phase, peak, total, layout.devices * host, layout.devices * self.on_disk)
 
     def phases(self) -> dict[str, MemoryParts]:
         """In the order in which they come, from the end of the forward pass."""
-        part, layout, stage, rows = self.part, self.layout, self.stage, self.rows
-        engine = engine_buffers(part, stage)
+        placement, layout, stage, rows = self.placement, self.layout, self.stage, self.rows
+        engine = engine_buffers(placement, stage)
 
         def phase(done: float, activations: float, buffers: float, logits: float = 0) -> MemoryParts:
             """`done` counts the parameters whose gradient the backward pass has reached."""
@@ -122,33 +122,35 @@ class _Step:
             return MemoryParts(state.weights, state.gradients * share, state.optimizer, activations, logits, buffers)
 
         # Activations. A layer's input is among what its first norm keeps, unless the norm had to cast it.
-        hidden = rows * activations.hidden_state_bytes(part)
-        kept = rows * activations.kept_bytes(part, self.expansion)
-        uncast_input = 0 if part.residual_bytes == FP32_BYTES or activations.keeps_norm_inputs(part) else hidden
-        open_layer = rows * (activations.layer_bytes(part, self.expansion) + activations.backward_bytes(part))
+        hidden = rows * activations.hidden_state_bytes(placement)
+        kept = rows * activations.kept_bytes(placement, self.expansion)
+        uncast_input = (
+            0 if placement.residual_bytes == FP32_BYTES or activations.keeps_norm_inputs(placement) else hidden
+        )
+        open_layer = rows * (activations.layer_bytes(placement, self.expansion) + activations.backward_bytes(placement))
         open_layer += uncast_input if layout.recomputes else 0
-        layers = stage.layers / part.chunks_per_stage
+        layers = stage.layers / placement.chunks_per_stage
         waiting = self._waiting_bytes(layers * kept + hidden + (0 if layout.recomputes else uncast_input), hidden)
         below_top = waiting + (math.ceil(layers) - 1) * kept
 
         # Under autocast the products keep a bf16 copy of their weights, as they keep their inputs.
         casts_weights = layout.has_plain_parameters and layout.precision.is_mixed
-        layer_cast = part.compute_bytes * part.layer_trained if casts_weights else 0
+        layer_cast = placement.compute_bytes * placement.layer_trained if casts_weights else 0
         kept_cast = 0 if layout.recomputes else layer_cast
         casts_below = (stage.layers - 1) * kept_cast
         top, bottom = engine.top_layer + casts_below + layer_cast, engine.bottom_layer + layer_cast
 
         final_norm = norm_backward = gathered = logits = head_buffers = head = 0.0
         if stage.last:
-            final_norm = rows * part.residual_width * activations.norm_bytes(part)
-            unfused = _NORM_BACKWARD_TENSORS * FP32_BYTES * rows * part.residual_width
-            norm_backward = _FUSED_NORM_BACKWARD_TENSORS * hidden if part.has_fused_kernels else unfused
-            gathered = rows * activations.gathered_bytes(part)
+            final_norm = rows * placement.residual_width * activations.norm_bytes(placement)
+            unfused = _NORM_BACKWARD_TENSORS * FP32_BYTES * rows * placement.residual_width
+            norm_backward = _FUSED_NORM_BACKWARD_TENSORS * hidden if placement.has_fused_kernels else unfused
+            gathered = rows * activations.gathered_bytes(placement)
             logits, head_buffers = self._loss_bytes()
             is_sharded = layout.uses_fsdp or (layout.strategy.is_deepspeed and layout.strategy.stage)
-            head = 0 if part.model.tied or is_sharded else part.head_trained
+            head = 0 if placement.model.tied or is_sharded else placement.head_trained
 
-        layer, whole_pass = part.layer_trained, below_top + kept + final_norm
+        layer, whole_pass = placement.layer_trained, below_top + kept + final_norm
         all_but_one = head + (stage.layers - 1) * layer
         at_loss = engine.loss + head_buffers + casts_below + kept_cast
         return {
@@ -168,26 +170,26 @@ class _Step:
 
     def _waiting_bytes(self, chunk: float, hidden: float) -> float:
         """What is alive all through a chunk's backward pass: the other chunks in flight, and its own ends."""
-        cosines_and_sines = 2 * self.rows * self.part.model.layer.head_dim * self.part.residual_bytes
+        cosines_and_sines = 2 * self.rows * self.placement.model.layer.head_dim * self.placement.residual_bytes
         output_and_gradient = 2 * hidden if not self.stage.last or self.layout.is_interleaved else 0
         return (self.in_flight - 1) * chunk + self.in_flight * cosines_and_sines + output_and_gradient
 
     def _loss_bytes(self) -> tuple[float, float]:
         """Logits with the labels' hidden states; and the head's cast and gradient."""
-        part, layout, compute = self.part, self.layout, self.part.compute_bytes
-        vocab, is_16_bit = part.head_parameters / part.model.hidden, layout.precision.is_16_bit
-        cast_bytes = compute if part.autocast else 0
-        cast = cast_bytes * part.head_parameters
+        placement, layout, compute = self.placement, self.layout, self.placement.compute_bytes
+        vocab, is_16_bit = placement.head_parameters / placement.model.hidden, layout.precision.is_16_bit
+        cast_bytes = compute if placement.autocast else 0
+        cast = cast_bytes * placement.head_parameters
         if not layout.fused_loss and layout.tensor == 1:
             return _UNFUSED_LOSS_TENSORS * FP32_BYTES * self.labels * vocab, cast
 
         chunks = math.ceil(self.labels / LOSS_CHUNK_LABELS) if layout.fused_loss else 1
-        logits, gradient = self.labels / max(chunks, 1) * vocab, part.head_trained * FP32_BYTES
+        logits, gradient = self.labels / max(chunks, 1) * vocab, placement.head_trained * FP32_BYTES
         # Compiled, the softmax writes a second tensor. Eagerly, it works in place, on an fp32 copy if it needs one.
         beside_logits = compute if layout.compiled else FP32_BYTES if is_16_bit else 0
         in_softmax = logits * (compute + beside_logits), gradient if chunks > 1 else 0
-        has_own_product = (chunks > 1 or is_16_bit) and not part.has_fused_kernels
-        in_product = logits * compute, gradient + (part.head_trained * compute if has_own_product else 0)
+        has_own_product = (chunks > 1 or is_16_bit) and not placement.has_fused_kernels
+        in_product = logits * compute, gradient + (placement.head_trained * compute if has_own_product else 0)
         logits, gradient = max(in_softmax, in_product, key=sum)
-        hidden = self.labels * part.model.hidden * (part.residual_bytes + compute + cast_bytes)
+        hidden = self.labels * placement.model.hidden * (placement.residual_bytes + compute + cast_bytes)
         return logits + hidden, cast + gradient

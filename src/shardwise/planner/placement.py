@@ -149,7 +149,7 @@ class Placement:
 
     @cached_property
     def head_parameters(self) -> float:
-        """The embedding has as many."""
+        """A device's share of the head, and equally of the embedding."""
         return self.model.embedding_parameters / self.layout.tensor
 
     @cached_property
@@ -209,7 +209,7 @@ class Placement:
 
     @cached_property
     def shard_group(self) -> DeviceGroup:
-        """It takes in the context axis."""
+        """The devices among which state is sharded, including those of the context axis."""
         layout = self.layout
         stride = layout.stride("shard_group" if layout.shard_group else "data")
         return self._group(layout.shards, stride // layout.context)

@@ -77,7 +77,7 @@ def resolve(config: Config, tokens: TokenData | None) -> Resolved:
             problem = advice.no_fit(config, best, advice.remedies(ranking.config, ranking.workload))
             raise DoesNotFitError(f"{problem}\nhardware.must_fit=false starts it anyway.")
         log.warning("This run may go out of memory: it is predicted to need %s.", advice.memory_needed(best))
-    if config.compute.compile is True and (obstacle := compile_obstacle(best.layout.strategy, best.part.model)):
+    if config.compute.compile is True and (obstacle := compile_obstacle(best.layout.strategy, best.placement.model)):
         log.warning("compute.compile does not work with %s, so this run is not compiled.", obstacle)
     for warning in advice.warnings(config, ranking.candidates):
         log.warning(warning)
@@ -135,8 +135,8 @@ def _compiled_if_it_pays(config: Config, workload: Workload, below: float = math
 
 
 def _clearly_too_large(candidate: Candidate) -> bool:
-    memory, device = candidate.memory, candidate.part.device
-    on_host = not candidate.part.on_cpu and memory.host > (device.host_capacity or memory.host)
+    memory, device = candidate.memory, candidate.placement.device
+    on_host = not candidate.placement.on_cpu and memory.host > (device.host_capacity or memory.host)
     return memory.peak > device.capacity or on_host
 
 

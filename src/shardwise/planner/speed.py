@@ -35,6 +35,9 @@ _STOCK_ADAPTER_INPUT_BYTES, _STOCK_ADAPTER_OUTPUT_BYTES = 6, 16
 _LOGIT_BYTES, _COMPILED_LOGIT_BYTES = 40, 14
 _ADAMW_TOUCHES, _FUSED_ADAMW_TOUCHES = 22, 10  # with clipping
 _DEEPSPEED_STEP_TOUCHES = 4  # it copies gradients in and weights out
+_PASSES = 2  # forward and backward, each of which makes the same exchanges
+_GATHER_AND_SCATTER = 2
+_REFINEMENTS = 2  # of the tokens that would hide a transfer
 
 
 @dataclass(frozen=True)
@@ -60,38 +63,40 @@ class Speed:
     hiding_tokens: int | None  # when transfers outlast the arithmetic: the tokens a device from which they would not
 
 
-def predict_speed(part: Placement, load: Load) -> Speed:
-    return max((_stage_speed(part, stage, load) for stage in part.stages), key=lambda speed: speed.seconds.total)
+def predict_speed(placement: Placement, load: Load) -> Speed:
+    return max(
+        (_stage_speed(placement, stage, load) for stage in placement.stages), key=lambda speed: speed.seconds.total
+    )
 
 
-def _stage_speed(part: Placement, stage: Stage, load: Load) -> Speed:
-    layout, micro_batches = part.layout, load.micro_batches
+def _stage_speed(placement: Placement, stage: Stage, load: Load) -> Speed:
+    layout, micro_batches = placement.layout, load.micro_batches
     work = load.busiest * (1 / micro_batches / layout.context)
-    accumulation = _accumulation_seconds(part, stage, micro_batches)
+    accumulation = _accumulation_seconds(placement, stage, micro_batches)
 
     def passes(work: Work) -> tuple[float, float]:
         """For one micro-batch: what it needs, and its recomputation."""
-        needed, repeated = _layer_seconds(part, work)
-        head = _head_seconds(part, work) if stage.last else 0
+        needed, repeated = _layer_seconds(placement, work)
+        head = _head_seconds(placement, work) if stage.last else 0
         return stage.layers * needed + head + accumulation, stage.layers * repeated
 
     needed, repeated = passes(work)
     computing = needed + repeated
-    per_micro_batch, per_step = _network_seconds(part, stage)
+    per_micro_batch, per_step = _network_seconds(placement, stage)
     if layout.is_interleaved and not layout.reduces_once:
         per_step *= layout.pipeline  # all stages wait for each one's in turn
     with_last = per_micro_batch + per_step
 
     def unhidden(transfer: float) -> float:
-        return transfer - _overlap(part) * min(transfer, computing)
+        return transfer - _overlap(placement) * min(transfer, computing)
 
-    exchange = micro_batches * _exchange_seconds(part, stage, work)
-    idle = part.timetable(math.ceil(micro_batches)).idle_share
+    exchange = micro_batches * _exchange_seconds(placement, stage, work)
+    idle = placement.timetable(math.ceil(micro_batches)).idle_share
     bubble = (micro_batches * computing + exchange) * idle / (1 - idle)
     if layout.is_interleaved and not stage.last:  # the stages keep in step, so all wait for a long last chunk
-        has_no_layer = part.stages[-1].layers < part.chunks_per_stage
-        spared = sum(_layer_seconds(part, work)) if has_no_layer else 0
-        bubble += micro_batches * max(0, _head_seconds(part, work) - spared)
+        has_no_layer = placement.stages[-1].layers < placement.chunks_per_stage
+        spared = sum(_layer_seconds(placement, work)) if has_no_layer else 0
+        bubble += micro_batches * max(0, _head_seconds(placement, work) - spared)
 
     seconds = Seconds(
         arithmetic=micro_batches * needed,
@@ -99,123 +104,142 @@ def _stage_speed(part: Placement, stage: Stage, load: Load) -> Speed:
         network=(micro_batches - 1) * unhidden(per_micro_batch) + unhidden(with_last),
         exchange=exchange,
         bubble=bubble,
-        offload=_offload_seconds(part, stage, micro_batches),
-        optimizer=_optimizer_seconds(part, stage),
+        offload=_offload_seconds(placement, stage, micro_batches),
+        optimizer=_optimizer_seconds(placement, stage),
     )
     if with_last <= computing:
         return Speed(seconds, None)
     growth = with_last / computing
-    for _ in range(2):  # part of the computing does not grow with the tokens
+    for _ in range(_REFINEMENTS):  # part of the computing does not grow with the tokens
         growth *= with_last / sum(passes(work * growth))
     return Speed(seconds, round(work.rows * growth))
 
 
-def _overlap(part: Placement) -> float:
-    layout = part.layout
+def _overlap(placement: Placement) -> float:
+    layout = placement.layout
     # On CPU the same cores do both, and ZeRO below stage 3 waits for each reduction.
-    is_serial = part.on_cpu or (layout.strategy.is_deepspeed and layout.strategy.stage < 3)
+    is_serial = placement.on_cpu or (layout.strategy.is_deepspeed and layout.strategy.stage < 3)
     # Nor is there anything to hide behind outside the passes, or in a chunk of one layer.
     return 0 if is_serial or layout.reduces_once or layout.is_interleaved else OVERLAP
 
 
-def _layer_seconds(part: Placement, work: Work) -> tuple[float, float]:
+def _layer_seconds(placement: Placement, work: Work) -> tuple[float, float]:
     """Forward and backward through one layer, and its recomputation."""
-    layer, layout, device = part.model.layer, part.layout, part.device
-    weight_bytes = part.layer_bytes
-    if part.method.spec.quantised:
-        weight_bytes += _READ_AND_WRITTEN * part.compute_bytes * layer.projection_weights / layout.tensor
-    products = PRODUCT_FLOPS * part.layer_active_weights * work.rows / device.matmul + weight_bytes / device.memory
+    layer, layout, device = placement.model.layer, placement.layout, placement.device
+    weight_bytes = placement.layer_bytes
+    if placement.method.spec.quantised:
+        weight_bytes += _READ_AND_WRITTEN * placement.compute_bytes * layer.projection_weights / layout.tensor
+    products = PRODUCT_FLOPS * placement.layer_active_weights * work.rows / device.matmul + weight_bytes / device.memory
     attention = ATTENTION_FLOPS * layer.query_width / layout.tensor * work.pairs / (ATTENTION_SHARE * device.matmul)
-    elementwise = _elementwise_bytes(part) * work.rows / device.memory
-    if part.adapters:
-        elementwise += PRODUCT_FLOPS * part.layer_trained * work.rows / device.matmul
-    needed = _product_passes(part) * products + _BOTH_PASSES_OF_ATTENTION * attention + _BOTH_PASSES * elementwise
+    elementwise = _elementwise_bytes(placement) * work.rows / device.memory
+    if placement.adapters:
+        elementwise += PRODUCT_FLOPS * placement.layer_trained * work.rows / device.matmul
+    needed = _product_passes(placement) * products + _BOTH_PASSES_OF_ATTENTION * attention + _BOTH_PASSES * elementwise
 
-    kernels = (_FORWARD_KERNELS + _ADAPTER_KERNELS * len(part.adapted)) * (COMPILED_TRAFFIC if layout.compiled else 1)
+    kernels = (_FORWARD_KERNELS + _ADAPTER_KERNELS * len(placement.adapted)) * (
+        COMPILED_TRAFFIC if layout.compiled else 1
+    )
     launching = KERNEL_SECONDS * (kernels + _HOOK_KERNELS[layout.strategy.engine] * math.sqrt(layout.tensor))
     repeated = relaunching = 0.0
     if layout.recomputes:
-        repeated = products * _repeated_share(part) + elementwise + (attention if layout.checkpointing == "full" else 0)
+        repeated = (
+            products * _repeated_share(placement) + elementwise + (attention if layout.checkpointing == "full" else 0)
+        )
         relaunching = launching * (1 if layout.compiled else _EAGER_RELAUNCH)
     launching *= _BOTH_PASSES
-    if part.on_cpu:  # a GPU works while Python launches
+    if placement.on_cpu:  # a GPU works while Python launches
         return needed + launching, repeated + relaunching
     needed, whole = max(needed, launching), max(needed + repeated, launching + relaunching)
     return needed, whole - needed
 
 
-def _product_passes(part: Placement) -> int:
-    return _BOTH_PASSES_FROZEN if part.adapters else _BOTH_PASSES
+def _product_passes(placement: Placement) -> int:
+    return _BOTH_PASSES_FROZEN if placement.adapters else _BOTH_PASSES
 
 
-def _repeated_share(part: Placement) -> float:
+def _repeated_share(placement: Placement) -> float:
     """Of a layer's products. The backward pass does not need the last; after an adapter, only the compiler sees it."""
-    spared = {each for each in part.projections("mlp", ending=True) if part.layout.compiled or each not in part.adapted}
-    if part.layout.checkpointing == "selective":
-        spared.update(part.kept_products)
-    return 1 - sum(each.weights for each in spared) / part.model.layer.active_weights
+    spared = {
+        each
+        for each in placement.projections("mlp", ending=True)
+        if placement.layout.compiled or each not in placement.adapted
+    }
+    if placement.layout.checkpointing == "selective":
+        spared.update(placement.kept_products)
+    return 1 - sum(each.weights for each in spared) / placement.model.layer.active_weights
 
 
-def _elementwise_bytes(part: Placement) -> float:
+def _elementwise_bytes(placement: Placement) -> float:
     """Read and written for one token outside the products: a third of both passes through one layer."""
-    layer, compute, residual = part.model.layer, part.compute_bytes, part.residual_bytes
-    if part.has_fused_kernels and not part.layout.compiled:
+    layer, compute, residual = placement.model.layer, placement.compute_bytes, placement.residual_bytes
+    if placement.has_fused_kernels and not placement.layout.compiled:
         norm = _READ_AND_WRITTEN * residual
         adapter_input = adapter_output = _READ_AND_WRITTEN * compute
     else:
         norm = _STOCK_NORM_FP32_BYTES + _STOCK_NORM_TOUCHES * compute
         adapter_input, adapter_output = _STOCK_ADAPTER_INPUT_BYTES, _STOCK_ADAPTER_OUTPUT_BYTES
     routing = _ROUTING_TOUCHES * compute * layer.active_experts if layer.experts else 0
-    between_blocks = part.residual_width * (_NORMS * (norm + _ADDITION_TOUCHES * residual) + routing)
+    between_blocks = placement.residual_width * (_NORMS * (norm + _ADDITION_TOUCHES * residual) + routing)
     heads = (layer.query_width + layer.key_width) * (_ROTARY_TOUCHES * residual + (norm if layer.qk_norm else 0))
-    adapters = sum(adapter_input * each.inputs + adapter_output * each.outputs for each in part.adapted)
-    total = between_blocks + (heads + adapters) / part.layout.tensor + _GATING_TOUCHES * compute * part.mlp_width
-    return total * (COMPILED_TRAFFIC if part.layout.compiled else 1)
+    adapters = sum(adapter_input * each.inputs + adapter_output * each.outputs for each in placement.adapted)
+    total = (
+        between_blocks + (heads + adapters) / placement.layout.tensor + _GATING_TOUCHES * compute * placement.mlp_width
+    )
+    return total * (COMPILED_TRAFFIC if placement.layout.compiled else 1)
 
 
-def _head_seconds(part: Placement, work: Work) -> float:
-    flops = _product_passes(part) * PRODUCT_FLOPS * part.head_parameters * work.labels
-    logits = part.model.vocab / part.layout.tensor * work.labels
-    traffic = logits * (_COMPILED_LOGIT_BYTES if part.layout.compiled else _LOGIT_BYTES)
-    traffic += _BOTH_PASSES * part.head_parameters * part.compute_bytes
-    return flops / part.device.matmul + traffic / part.device.memory
+def _head_seconds(placement: Placement, work: Work) -> float:
+    flops = _product_passes(placement) * PRODUCT_FLOPS * placement.head_parameters * work.labels
+    logits = placement.model.vocab / placement.layout.tensor * work.labels
+    traffic = logits * (_COMPILED_LOGIT_BYTES if placement.layout.compiled else _LOGIT_BYTES)
+    traffic += _BOTH_PASSES * placement.head_parameters * placement.compute_bytes
+    return flops / placement.device.matmul + traffic / placement.device.memory
 
 
-def _accumulation_seconds(part: Placement, stage: Stage, micro_batches: float) -> float:
+def _accumulation_seconds(placement: Placement, stage: Stage, micro_batches: float) -> float:
     """Each micro-batch's gradients are added to the step's. Sharded engines also copy into and out of buffers."""
-    layout, trained, compute, master = part.layout, part.trained(stage), part.compute_bytes, part.master_bytes
+    layout, trained, compute, master = (
+        placement.layout,
+        placement.trained(stage),
+        placement.compute_bytes,
+        placement.master_bytes,
+    )
     traffic = _ADDITION_TOUCHES * master * trained / (layout.shards if layout.strategy.stage >= 2 else 1)
-    if part.autocast or layout.strategy.is_deepspeed or layout.uses_fsdp:
+    if placement.autocast or layout.strategy.is_deepspeed or layout.uses_fsdp:
         traffic += _READ_AND_WRITTEN * (compute + master) * trained
-    traffic += _READ_AND_WRITTEN * _gathers(layout) * (part.frozen_bytes(stage) + compute * trained)
+    traffic += _READ_AND_WRITTEN * _gathers(layout) * (placement.frozen_bytes(stage) + compute * trained)
     if layout.reduces_once:  # the copies are made once a step, and the sum is of whole gradients
         traffic = traffic / micro_batches + (compute + _READ_AND_WRITTEN * master) * trained
-    if layout.tensor > 1 and not part.adapters:  # the gradient of a weight that is split by rows comes out transposed
-        row_wise = sum(each.weights for each in part.model.layer.projections if each.ends_block)
+    if (
+        layout.tensor > 1 and not placement.adapters
+    ):  # the gradient of a weight that is split by rows comes out transposed
+        row_wise = sum(each.weights for each in placement.model.layer.projections if each.ends_block)
         traffic += _READ_AND_WRITTEN * compute * stage.layers * row_wise / layout.tensor
-    return traffic / part.device.memory
+    return traffic / placement.device.memory
 
 
 def _gathers(layout: Layout) -> int:
     """How often a micro-batch gathers each weight: in both passes, in the forward pass, or never."""
     if layout.strategy.is_mesh and not layout.uses_fsdp:
         return 0
-    return 2 if layout.strategy.stage == 3 else 1 if layout.strategy.is_mesh else 0
+    if layout.strategy.stage == 3:
+        return _PASSES
+    return 1 if layout.strategy.is_mesh else 0
 
 
-def _network_seconds(part: Placement, stage: Stage) -> tuple[float, float]:
+def _network_seconds(placement: Placement, stage: Stage) -> tuple[float, float]:
     """For weights and gradients: with each micro-batch, and once a step. They go layer by layer."""
-    layout, shards, copies, layers = part.layout, part.shard_group, part.copy_group, stage.layers
-    gradients = part.trained(stage) * part.master_bytes / layers
-    weights = part.trained(stage) * part.compute_bytes / layers
+    layout, shards, copies, layers = placement.layout, placement.shard_group, placement.copy_group, stage.layers
+    gradients = placement.trained(stage) * placement.master_bytes / layers
+    weights = placement.trained(stage) * placement.compute_bytes / layers
     if layout.strategy.is_mesh or layout.strategy.stage == 3:
-        gather = shards.all_gather(weights + part.frozen_bytes(stage) / layers)
+        gather = shards.all_gather(weights + placement.frozen_bytes(stage) / layers)
         in_passes = layers * (_gathers(layout) * gather + shards.reduce_scatter(gradients))
-        at_end = layers * copies.all_reduce(gradients / shards.size) + _partial_gradient_seconds(part, stage)
+        at_end = layers * copies.all_reduce(gradients / shards.size) + _partial_gradient_seconds(placement, stage)
         if layout.reduces_once:
             return 0.0, in_passes + at_end
-        root = shards.all_gather(part.outside_layers(stage) * part.compute_bytes)  # gathered with every chunk
-        return in_passes + (part.chunks_per_stage - 1) * root, at_end
+        root = shards.all_gather(placement.outside_layers(stage) * placement.compute_bytes)  # gathered with every chunk
+        return in_passes + (placement.chunks_per_stage - 1) * root, at_end
     if not layout.strategy.stage:
         return 0.0, layers * copies.all_reduce(gradients)
     # ZeRO-1 and 2 all-reduce whole buckets, of which each device keeps its part.
@@ -223,37 +247,42 @@ def _network_seconds(part: Placement, stage: Stage) -> tuple[float, float]:
     return (reduce, update) if layout.strategy.stage == 2 else (0.0, reduce + update)
 
 
-def _partial_gradient_seconds(part: Placement, stage: Stage) -> float:
+def _partial_gradient_seconds(placement: Placement, stage: Stage) -> float:
     """The tensor group sums the gradients of what it does not split. Only the experts' are large."""
-    experts = 0 if part.adapters else stage.layers * part.model.layer.experts * part.model.layer.expert_weights
-    return part.tensor_group.all_reduce(experts * part.master_bytes / part.layout.shards)
+    experts = (
+        0 if placement.adapters else stage.layers * placement.model.layer.experts * placement.model.layer.expert_weights
+    )
+    return placement.tensor_group.all_reduce(experts * placement.master_bytes / placement.layout.shards)
 
 
-def _exchange_seconds(part: Placement, stage: Stage, work: Work) -> float:
+def _exchange_seconds(placement: Placement, stage: Stage, work: Work) -> float:
     """For one micro-batch. The next operation needs the result, so nothing hides it."""
-    layer, layout = part.model.layer, part.layout
+    layer, layout = placement.model.layer, placement.layout
     if layout.devices_per_replica == 1:
         return 0.0
-    hidden = work.rows * layer.hidden * part.compute_bytes
-    # Queries and the output, and keys and values.
-    heads = work.rows * 2 * (layer.query_width + layer.key_width) * part.compute_bytes / layout.tensor
-    passes, split_blocks = 3 if layout.recomputes else 2, 1 if layer.experts else 2
+    hidden = work.rows * layer.hidden * placement.compute_bytes
+    queries_and_output, keys_and_values = 2 * layer.query_width, 2 * layer.key_width
+    heads = work.rows * (queries_and_output + keys_and_values) * placement.compute_bytes / layout.tensor
+    passes = _PASSES + 1 if layout.recomputes else _PASSES
+    split_blocks = len({each.block for each in layer.projections})  # experts are not split
     # A split block gathers and scatters once in each pass. Recomputation stops before the MLP's scatter.
-    collectives = 2 * split_blocks * passes - (1 if layout.recomputes and not layer.experts else 0)
-    in_layer = collectives * part.tensor_group.all_gather(hidden) + passes * part.context_group.all_to_all(heads)
-    there_and_back = 2 * part.pipeline_group.send(hidden / layout.tensor)
-    return stage.layers * in_layer + part.chunks_per_stage * there_and_back
+    collectives = _GATHER_AND_SCATTER * split_blocks * passes - (1 if layout.recomputes and not layer.experts else 0)
+    in_layer = collectives * placement.tensor_group.all_gather(hidden) + passes * placement.context_group.all_to_all(
+        heads
+    )
+    there_and_back = _PASSES * placement.pipeline_group.send(hidden / layout.tensor)
+    return stage.layers * in_layer + placement.chunks_per_stage * there_and_back
 
 
-def _offload_seconds(part: Placement, stage: Stage, micro_batches: float) -> float:
-    layout, device = part.layout, part.device
+def _offload_seconds(placement: Placement, stage: Stage, micro_batches: float) -> float:
+    layout, device = placement.layout, placement.device
     if not layout.offloads:
         return 0.0
-    trained, state = part.trained(stage) / layout.shards, layout.state_bytes
+    trained, state = placement.trained(stage) / layout.shards, layout.state_bytes
     if layout.offload == "cpu_optimizer":
         fetched = trained * state.weights
     else:
-        weights = part.frozen_bytes(stage) / layout.shards + trained * state.weights
+        weights = placement.frozen_bytes(stage) / layout.shards + trained * state.weights
         fetched = micro_batches * _gathers(layout) * weights
     seconds = (fetched + micro_batches * trained * state.gradients) / device.pcie
     if layout.strategy.is_mesh or layout.strategy.stage == 3:  # the host adds up the micro-batches' gradients
@@ -265,9 +294,9 @@ def _offload_seconds(part: Placement, stage: Stage, micro_batches: float) -> flo
     return seconds
 
 
-def _optimizer_seconds(part: Placement, stage: Stage) -> float:
-    layout = part.layout
+def _optimizer_seconds(placement: Placement, stage: Stage) -> float:
+    layout = placement.layout
     touches = _FUSED_ADAMW_TOUCHES if layout.fused_optimizer else _ADAMW_TOUCHES
     touches += _DEEPSPEED_STEP_TOUCHES if layout.strategy.is_deepspeed else 0
-    rate = HOST_BYTES_PER_S / layout.devices if layout.offloads and not part.on_cpu else part.device.memory
-    return touches * part.master_bytes * part.trained(stage) / layout.shards / rate
+    rate = HOST_BYTES_PER_S / layout.devices if layout.offloads and not placement.on_cpu else placement.device.memory
+    return touches * placement.master_bytes * placement.trained(stage) / layout.shards / rate

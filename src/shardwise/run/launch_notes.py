@@ -51,7 +51,7 @@ class Hosts(BaseModel):
 
 
 class Hang(BaseModel):
-    """The first node's supervisor tells the others to end their ranks."""
+    """The supervisor that has found a hang tells the others to end their ranks."""
 
     silent_ranks: list[int]
 
@@ -89,10 +89,14 @@ class LaunchNotes:
         return self
 
     def open_unless_announced(self, launches_before: int) -> None:
-        """For a run.sh that was started by hand. A job script of the first release opens them, but does not say so."""
-        is_untouched = [path.name for path in self.path.glob("*")] == ["start.json"]
-        if not self.path.is_dir() or not (LAUNCH_VARIABLE in os.environ or is_untouched):
+        """Opens the notes for a run.sh that was started by hand."""
+        if not self._is_announced():
             self.open(launches_before)
+
+    def _is_announced(self) -> bool:
+        """Whether they were opened for this launch. A job script of the first release does not name them."""
+        is_untouched = [path.name for path in self.path.glob("*")] == ["start.json"]
+        return self.path.is_dir() and (LAUNCH_VARIABLE in os.environ or is_untouched)
 
     def write(self, note: BaseModel, writer: str = "") -> None:
         name = "-".join(filter(None, [type(note).__name__.strip("_").lower(), writer]))
@@ -114,7 +118,7 @@ class LaunchNotes:
 
     def write_error(self, writer: str, message: str) -> None:
         """Of a process that cannot start the ranks. One that was started by hand has only its terminal to tell."""
-        if LAUNCH_VARIABLE in os.environ:
+        if self._is_announced():
             self.write_exits(writer, Exit(reason=Reason.ERROR, error=message, is_explained=True))
 
     def exits(self) -> list[Exit]:

@@ -27,7 +27,7 @@ class Reason(StrEnum):
 
 
 # A job may go back into the queue after these. Each completes "The job ...".
-PASSING = {
+REQUEUE_REASONS = {
     Reason.TIME_LIMIT: "reached its time limit",
     Reason.PREEMPTED: "was pre-empted",
     Reason.HANG: "hung",
@@ -111,14 +111,17 @@ FINISHED, NO_RETRY = Verdict("finished", Reason.FINISHED), Policy()
 
 
 def judge(facts: Facts, policy: Policy = NO_RETRY) -> Verdict:
+    """Takes the ranks' own account, lets SLURM correct it, and then asks whether the policy allows another start."""
     reason, error = _account_of_the_ranks(facts)
     if reason is Reason.FINISHED:
         return FINISHED
     if facts.job:
         reason = _as_slurm_sees_it(reason, facts.job, facts.request)
-    if reason in PASSING and policy.requeues and (refusal := _refusal_to_requeue(reason, error, policy.requeues)):
+    requeues = policy.requeues if reason in REQUEUE_REASONS else None
+    if requeues and (refusal := _refusal_to_requeue(reason, error, requeues)):
         return refusal
-    if policy.steps_down if reason is Reason.OUT_OF_MEMORY else reason in PASSING and policy.requeues:
+    starts_again = policy.steps_down if reason is Reason.OUT_OF_MEMORY else requeues is not None
+    if starts_again:
         return Verdict("queued", reason, error)
     return Verdict("failed", reason, error or _DIED) if reason in _FAILURES else Verdict("stopped", reason)
 
@@ -139,7 +142,7 @@ def first_killed(exits: Sequence[Exit]) -> tuple[int | None, signal.Signals] | N
 
 
 def _ended_by_themselves(exits: Sequence[Exit]) -> list[Exit]:
-    """And not only because a peer had died."""
+    """The ranks that ended badly, less those that left only because a peer had died."""
     return [each for each in exits if each.status and each.status != PEER_DIED_EXIT_CODE]
 
 
@@ -203,12 +206,12 @@ def _as_slurm_sees_it(reason: Reason, job: JobFacts, request: Reason | None) -> 
 
 def _refusal_to_requeue(reason: Reason, error: str | None, requeues: Requeues) -> Verdict | None:
     if not requeues.is_allowed or requeues.restarts >= requeues.most:
-        message = _out_of_requeues(PASSING[reason], requeues)
+        message = _out_of_requeues(REQUEUE_REASONS[reason], requeues)
         is_failure = reason in _FAILURES
         return Verdict("failed", reason, f"{error} {message}") if is_failure else Verdict("stopped", reason, message)
     if counts_as_idle(reason) and requeues.idle_attempts >= MOST_IDLE_ATTEMPTS:
         fix = "Raise cluster.time." if reason is Reason.TIME_LIMIT else error
-        message = f"The job {PASSING[reason]}, and {MOST_IDLE_ATTEMPTS} attempts saved no step. {fix}"
+        message = f"The job {REQUEUE_REASONS[reason]}, and {MOST_IDLE_ATTEMPTS} attempts saved no step. {fix}"
         return Verdict("failed", reason, message)
     return None
 

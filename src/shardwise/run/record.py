@@ -60,13 +60,17 @@ class Record:
             state.step = step
 
     def ended(self, verdict: Verdict, launches_before: int | None = None) -> None:
-        """With `launches_before`, it replaces an earlier verdict on a launch after those: the later knows more."""
+        """Records a verdict. With `launches_before`, it replaces an earlier one on a launch that came after those."""
+        if self.folder.state().state == "finished":  # no launch has begun since, so a failed start takes nothing away
+            return
         with self._editing() as state:
             apply_verdict(state, verdict, self.folder.saved_step())
             is_newer = launches_before is not None and len(state.launches) > launches_before
             if state.launches and (is_newer or state.launches[-1].ended is None):
                 last = state.launches[-1]
                 last.ended, last.reason = last.ended or now(), verdict.reason
+        if verdict.state in ("finished", "stopped"):
+            self.folder.stop_file.unlink(missing_ok=True)
 
     @contextmanager
     def _editing(self) -> Iterator[RunState]:

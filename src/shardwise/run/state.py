@@ -25,11 +25,11 @@ def installed_versions() -> dict[str, str]:
     return found
 
 
-class _Record(BaseModel):
+class _Stored(BaseModel):
     model_config = ConfigDict(extra="allow")  # a later version's fields are kept
 
 
-class Launch(_Record):
+class Launch(_Stored):
     started: str = Field(default_factory=now)
     ended: str | None = None
     from_step: int = 0
@@ -42,7 +42,7 @@ class Launch(_Record):
     measured: dict[str, Any] = {}
 
 
-class RunState(_Record):
+class RunState(_Stored):
     format: int = FORMAT
     state: State = "created"
     step: int = 0

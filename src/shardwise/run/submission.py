@@ -18,7 +18,8 @@ class Submission(BaseModel):
     sources: dict[str, str]  # each data file's size and time
     job_name: str | None = None
     tokenise_job: str | None = None
-    step_before: int = 0  # the saved one, when this attempt of the job began
+    launches_before: int = 0  # in run.json, when this attempt of the job began
+    step_before: int = 0  # the saved one, then
     idle_attempts: int = 0  # in a row, that saved no new step
 
     @property

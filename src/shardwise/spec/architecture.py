@@ -11,7 +11,7 @@ from shardwise.spec.tables import ZERO_BUCKET, MethodSettings
 
 Shapes = dict[str, tuple[int, ...]]
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,10 @@ class ModulePaths:
     rotary: str = "model.rotary_emb"
     attention: str = "self_attn"  # within a layer
     mlp: str = "mlp"
+
+    @property
+    def embedding_weight(self) -> str:
+        return f"{self.embedding}.weight"
 
 
 @dataclass(frozen=True)
@@ -157,7 +161,7 @@ class Architecture:
             for name, shape in layer.parameter_shapes(paths).items()
         }
         head = {} if self.tied else {HEAD: table}
-        return {EMBEDDING: table, **layers, f"{paths.norm}.weight": (self.hidden,), **head}
+        return {paths.embedding_weight: table, **layers, f"{paths.norm}.weight": (self.hidden,), **head}
 
     @cached_property
     def projections(self) -> dict[str, Projection]:

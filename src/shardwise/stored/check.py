@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.errors import UserError
-from shardwise.spec.architecture import EMBEDDING, HEAD, Architecture, Shapes
+from shardwise.spec.architecture import HEAD, Architecture, Shapes
 from shardwise.stored.quantisation import FP8, USE_INSTEAD, Scheme, Tensors, four_bit_state, fp8_block, fp8_scale
 from shardwise.stored.tensors import FLOATS, stored_tensors
 
@@ -20,7 +20,9 @@ def find_parts(tensors: Tensors, name: str, shape: tuple[int, ...], model: Archi
     """Where these files keep a parameter. Of a tied pair they may hold either."""
     if name in tensors:
         return {name: shape}
-    return {HEAD: shape} if name == EMBEDDING and model.tied and HEAD in tensors else model.stored_parts(name, shape)
+    if name == model.paths.embedding_weight and model.tied and HEAD in tensors:
+        return {HEAD: shape}
+    return model.stored_parts(name, shape)
 
 
 def check_tensors(folder: Path, model: Architecture, scheme: Scheme | None) -> None:

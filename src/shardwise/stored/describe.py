@@ -8,7 +8,7 @@ from typing import Any
 
 from shardwise.config.groups import shipped_files
 from shardwise.config.schema.learning import Model
-from shardwise.errors import UserError
+from shardwise.errors import UnrunnableError
 from shardwise.spec.architecture import Architecture
 from shardwise.spec.families import architecture_from
 from shardwise.stored.hub import config_folder
@@ -30,10 +30,12 @@ def folder_architecture(folder: Path, name: str) -> Architecture:
         architecture = architecture_from(config, name)
         read_scheme(config, name)
     except KeyError as error:
-        raise UserError(f"{path} has no {error.args[0]}. Use the config.json that came with the model.") from None
+        problem = f"has no {error.args[0]}. Use the config.json that came with the model."
+        raise UnrunnableError(f"{path} {problem}") from None
     except (ValueError, TypeError, IndexError, AttributeError, OSError) as error:
-        raise UserError(f"{path} is not a model's config ({error}). Use the one that came with the model.") from None
-    return replace(architecture, tied=False) if architecture.tied and has_own_head(folder) else architecture
+        problem = f"is not a model's config ({error}). Use the one that came with the model."
+        raise UnrunnableError(f"{path} {problem}") from None
+    return replace(architecture, tied=architecture.tied and not has_own_head(folder, architecture.model_type))
 
 
 @cache

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from shardwise.errors import UserError
+from shardwise.errors import UnrunnableError, UserError
 from shardwise.stored.tensors import StoredTensor
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def read_scheme(config: Mapping[str, Any], model: str) -> Scheme | None:
         return scheme
     variant = settings.get("format") if method == "compressed-tensors" else settings.get("quant_algo")
     name = _NAMES.get(method, method) + (f" ({variant})" if variant else "")
-    raise UserError(
+    raise UnrunnableError(
         f"model.name={model} is quantised with {name}, and only FP8 and bitsandbytes 4-bit can be read. {USE_INSTEAD}"
     )
 

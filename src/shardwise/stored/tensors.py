@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from safetensors import SafetensorError, safe_open
 
 from shardwise.errors import UserError
-from shardwise.spec.architecture import EMBEDDING, HEAD
+from shardwise.spec.architecture import HEAD
+from shardwise.spec.families import FAMILIES
 
 if TYPE_CHECKING:
     import numpy as np
@@ -81,10 +82,11 @@ def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     return {name: tensor for path in weight_files(folder) for name, tensor in read_header(path).items()}
 
 
-def has_own_head(folder: Path) -> bool:
+def has_own_head(folder: Path, model_type: str) -> bool:
     """Whether the files hold a head that differs from the embedding. Transformers then ignores the config's tie."""
     tensors = stored_tensors(folder) if has_weights(folder) else {}
-    return HEAD in tensors and EMBEDDING in tensors and _differ(tensors[HEAD], tensors[EMBEDDING])
+    embedding = FAMILIES[model_type].paths.embedding_weight
+    return HEAD in tensors and embedding in tensors and _differ(tensors[HEAD], tensors[embedding])
 
 
 @cache  # equal matrices are read to the end

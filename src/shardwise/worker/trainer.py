@@ -119,7 +119,7 @@ class Trainer:
             self.data.train.origin(index) or f"example {index + 1}" for index in sorted(self.steps.examples(step))
         )
         rows = "; ".join(list(places)[:_MOST_NAMED_ROWS])
-        more = f"; and {len(places) - _MOST_NAMED_ROWS:,} more" * (len(places) > _MOST_NAMED_ROWS)
+        more = f"; and {len(places) - _MOST_NAMED_ROWS:,} more" if len(places) > _MOST_NAMED_ROWS else ""
         skipped = ",".join(map(str, sorted([*(self.config.run.skip_steps or ()), step])))
         setting = f"'run.skip_steps=[{skipped}]'" if "," in skipped else f"run.skip_steps={skipped}"  # not a sweep
         return (

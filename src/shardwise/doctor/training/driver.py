@@ -13,7 +13,7 @@ from pathlib import Path
 from shardwise.doctor.measure import cause_of_failure
 from shardwise.doctor.training import breakdown
 from shardwise.doctor.training.cases import Case, cases, remove_swap_files
-from shardwise.doctor.training.outcomes import LONG_SECONDS, Activity, CheckFolder, NoStart, Outcome
+from shardwise.doctor.training.outcomes import SLOW_START_SECONDS, Activity, CheckFolder, NoStart, Outcome
 from shardwise.launchers.local import ProcessTree
 from shardwise.run.launch_notes import LaunchNotes
 
@@ -29,7 +29,7 @@ def _follow(folder: CheckFolder, log: Path) -> tuple[Activity, bool]:
 
     Time is counted in polls, so a suspended job does not wake to a hang.
     """
-    progress, stalled = Activity(case=None, activity="starting", seconds=LONG_SECONDS), 0.0
+    progress, stalled = Activity(case=None, activity="starting", seconds=SLOW_START_SECONDS), 0.0
     folder.write(progress)
     notes = LaunchNotes.of(folder.path, log.stem).open()
     processes = ProcessTree(["bash", str(folder.start_script)], log, notes.environment, own_session=False)

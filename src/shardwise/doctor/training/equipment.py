@@ -18,6 +18,7 @@ from shardwise.planner.limits import layout_of
 from shardwise.run.state import installed_versions
 from shardwise.spec.tables import STRATEGIES
 from shardwise.stored.describe import model_architecture
+from shardwise.units import GIB
 
 
 def describe(device: torch.device) -> Machine:
@@ -29,7 +30,7 @@ def describe(device: torch.device) -> Machine:
         kind = f"CPU process ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})"
     else:
         gpu = torch.cuda.get_device_properties(device)
-        kind = f"{gpu.name} ({gpu.total_memory / 2**30:.0f} GiB, capability {gpu.major}.{gpu.minor})"
+        kind = f"{gpu.name} ({gpu.total_memory / GIB:.0f} GiB, capability {gpu.major}.{gpu.minor})"
         versions |= {"ROCm": torch.version.hip} if torch.version.hip else {"CUDA": str(torch.version.cuda)}
         versions["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
     return Machine(

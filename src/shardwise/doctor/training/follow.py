@@ -9,11 +9,12 @@ from shardwise.doctor.finding import Finding
 from shardwise.doctor.measure import CONNECTION_ADVICE
 from shardwise.doctor.training import table
 from shardwise.doctor.training.cases import Case, cases
-from shardwise.doctor.training.launch import JobDriver, LocalDriver, check_config, write_folder
+from shardwise.doctor.training.launch import check_config, start_driver, write_folder
 from shardwise.doctor.training.outcomes import Activity, CheckFolder, Machines, NoStart, Outcome, Record
 from shardwise.errors import Interrupted
 from shardwise.launchers.ending import read_output
 from shardwise.launchers.local import caught_signals
+from shardwise.launchers.once import Started
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ def check_training(asked: Config, is_local: bool) -> Iterator[Finding]:
     rows: list[Finding] = []
     trained: list[tuple[Case, Outcome]] = []
     with caught_signals() as signals:
-        driver = LocalDriver(folder) if is_local else JobDriver(folder)
+        driver = start_driver(folder, is_local)
         follower = _Follower(folder, driver, signals)
         try:
             if machines := follower.wait_for(Machines):
@@ -37,7 +38,8 @@ def check_training(asked: Config, is_local: bool) -> Iterator[Finding]:
                 outcome = follower.wait_for(Outcome, case)
                 is_whole &= outcome is not None
                 outcome = outcome or Outcome(not_run=follower.excuse(case))
-                trained += [(case, outcome)] * bool(outcome.differences)
+                if outcome.differences:
+                    trained.append((case, outcome))
                 rows.append(table.of_case(case, outcome, folder.of(case)))
                 yield rows[-1]
             follower.wait_for_end()
@@ -56,7 +58,7 @@ def check_training(asked: Config, is_local: bool) -> Iterator[Finding]:
 
 
 class _Follower:
-    def __init__(self, folder: CheckFolder, driver: LocalDriver | JobDriver, signals: list[int]) -> None:
+    def __init__(self, folder: CheckFolder, driver: Started, signals: list[int]) -> None:
         self._folder, self._driver, self._signals = folder, driver, signals
         self.ending: str | None = None
 
@@ -84,7 +86,7 @@ class _Follower:
             fix = f"{CONNECTION_ADVICE} The log is {no_start.log}"
             return Finding("failed", "ranks", f"no case could begin; {no_start.cause}", fix)
         cause = ": ".join(filter(None, [self.ending, read_output(self._driver.log).cause]))
-        fix = "Raise cluster.time. " * ("TIMEOUT" in cause) + f"The log is {self._driver.log}"
+        fix = ("Raise cluster.time. " if "TIMEOUT" in cause else "") + f"The log is {self._driver.log}"
         return Finding("failed", "ranks", cause, fix)
 
     def _pause(self) -> None:

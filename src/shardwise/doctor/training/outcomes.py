@@ -11,7 +11,7 @@ from shardwise.config.validate import read_config
 from shardwise.doctor.training.cases import Case
 from shardwise.files import write_atomically
 
-LONG_SECONDS = 600  # for imports from a cold file system, the references, and whatever compiles
+SLOW_START_SECONDS = 600  # for imports from a cold file system, the references, and whatever compiles
 
 
 class Outcome(BaseModel):

@@ -25,7 +25,7 @@ from shardwise.doctor.training import equipment, reference, sample
 from shardwise.doctor.training.case_run import CaseRun
 from shardwise.doctor.training.cases import Case, cases, remove_swap_files
 from shardwise.doctor.training.differences import compare
-from shardwise.doctor.training.outcomes import LONG_SECONDS, Activity, CheckFolder, Machines, Outcome
+from shardwise.doctor.training.outcomes import SLOW_START_SECONDS, Activity, CheckFolder, Machines, Outcome
 from shardwise.engines.zero.ops import build_nvme_ops
 from shardwise.errors import first_line
 from shardwise.files import drafted
@@ -59,7 +59,7 @@ class Rank:
             pending = [case.name for case in everything if not self.folder.read(Outcome, case)]
         pending = ranks.gather(pending)[0]
 
-        self.begin("training the reference", LONG_SECONDS)
+        self.begin("training the reference", SLOW_START_SECONDS)
         to_run = [case for case in everything if case.name in pending and self._is_possible(case)]
         # Now, while no engine has touched this process. bitsandbytes waits: if it crashes, only its cases should.
         for case in to_run if ranks.is_main else ():
@@ -75,7 +75,8 @@ class Rank:
         """A rank that is still at it after `seconds` prints its stacks, just before the driver ends the launch."""
         if seconds is None:
             seconds = 60 * (self.check.monitor.hang_minutes or 0)
-            seconds = max(seconds, LONG_SECONDS * bool(self.case and self.case.config.compute.compile is True))
+            if self.case and self.case.config.compute.compile is True:
+                seconds = max(seconds, SLOW_START_SECONDS)
         faulthandler.dump_traceback_later(seconds)
         signal.alarm(math.ceil(seconds) + _ORPHAN_SECONDS)  # kills a hung rank whose driver is gone
         print(f"Rank {self.rank} begins {activity}.", flush=True)
@@ -91,7 +92,7 @@ class Rank:
 
     def _try(self, case: Case, warnings: list[logging.LogRecord]) -> None:
         ranks, started = self.ranks, time.monotonic()
-        self.begin("preparing", LONG_SECONDS)
+        self.begin("preparing", SLOW_START_SECONDS)
         _load_libraries(case)
         expected = self._reference(case) if ranks.is_main else None
         ranks.maximum(0)

@@ -25,7 +25,6 @@ from shardwise.model.build import allocate, meta_model
 from shardwise.model.recompute import enable_recomputation
 from shardwise.model.weights import Weights
 from shardwise.private import finish_backward
-from shardwise.spec.architecture import EMBEDDING
 
 
 class MeshEngine(NativeEngine):
@@ -60,8 +59,9 @@ class MeshEngine(NativeEngine):
             losses = self.stage.train(self._on_device(batches), scale * self.meshes.fsdp.size(), before_backward)
         if self.layout.tensor > 1:
             sum_partial_gradients(self.trained.values(), self.meshes.weights["tensor"])
-        if self._tied_across_stages and EMBEDDING in self.regions():
-            self.stage.exchange_tied_gradient(local(self.trained[EMBEDDING].grad))  # type: ignore[arg-type]
+        embedding = self.blueprint.architecture.paths.embedding_weight
+        if self._tied_across_stages and embedding in self.regions():
+            self.stage.exchange_tied_gradient(local(self.trained[embedding].grad))  # type: ignore[arg-type]
         return losses
 
     def update(self, lr: float) -> float:
@@ -82,7 +82,7 @@ class MeshEngine(NativeEngine):
 
     def copies(self, name: str) -> int:
         tensor = 1 if is_split(self.trained[name]) else self.layout.tensor
-        stages = 2 if name == EMBEDDING and self._tied_across_stages else 1
+        stages = 2 if name == self.blueprint.architecture.paths.embedding_weight and self._tied_across_stages else 1
         return self.meshes.weights["replicate"].size() * tensor * stages
 
     @contextmanager

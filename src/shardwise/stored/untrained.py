@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from shardwise.spec.architecture import EMBEDDING, HEAD
+from shardwise.spec.architecture import HEAD, ModulePaths
 from shardwise.stored.tensors import FLOATS, stored_tensors
 
 _SAMPLED_ROWS = 512
@@ -12,11 +12,11 @@ _SHORT = 0.2  # of the usual length of a row: it is still at its initial value, 
 _ALIKE = 0.999  # cosine: tokens that never occurred all got the same updates
 
 
-def untrained_tokens(weights_folder: Path, tokens: dict[int, str]) -> list[str]:
+def untrained_tokens(weights_folder: Path, paths: ModulePaths, tokens: dict[int, str]) -> list[str]:
     """Those of `tokens` whose input or output embedding looks untouched by pre-training. Reads only a few rows."""
     found: set[int] = set()
     tensors = stored_tensors(weights_folder)
-    for name in (EMBEDDING, HEAD):
+    for name in (paths.embedding_weight, HEAD):
         matrix = tensors.get(name)
         if not matrix or matrix.dtype not in FLOATS or f"{name}.absmax" in tensors:  # or it is quantised
             continue
