@@ -1,11 +1,15 @@
 """Every way of asking a run to stop finishes the step, saves it, and leaves nothing behind."""
 
 import signal
+import subprocess
 
 import psutil
 import pytest
 
 from shardwise.run.folder import RunFolder
+from shardwise.run.launch_notes import LaunchNotes
+from shardwise.run.lifecycle import Exit, Reason
+from shardwise.run.record import held_record
 from tests.processes import SHARDWISE, shardwise, started, wait_until
 from tests.runs.project import assert_same_curve, last_step, processes_of, ranks_of, status, steps_of
 from tests.warm import real_process
@@ -107,3 +111,22 @@ def test_sigterm_ends_a_launcher_that_waits_for_another_node(project, tmp_path):
         wait_until(psutil.Process(launcher.pid).net_connections)
         launcher.terminate()
         assert launcher.wait(20) == 143
+
+
+@pytest.mark.slow
+def test_a_second_ctrl_c_to_a_script_that_was_started_by_hand_is_no_failure(project, tmp_path):
+    project.train(run := tmp_path / "run", "--dry-run", cold=True)
+    with started(["bash", run / "launch/run.sh"], stdout=subprocess.DEVNULL) as script:
+        wait_until(lambda: last_step(run) >= 2)
+        ranks_of(run)[0].suspend()
+        wait_until(lambda: script.send_signal(signal.SIGINT) or script.poll() is not None, timeout=60, pause=1)
+    assert (status(run)["state"], status(run)["launches"][0]["reason"]) == ("stopped", "signal")
+
+
+def test_a_run_is_finished_while_its_samples_are_still_being_written(stopped_run):
+    with held_record(RunFolder(stopped_run)) as record:
+        notes = LaunchNotes.of(stopped_run, "next").open()
+        record.starting(None)
+        assert status(stopped_run)["state"] == "running"
+        notes.write_exits("rank-0", Exit(0, Reason.FINISHED))
+        assert status(stopped_run)["state"] == "finished"
