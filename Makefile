@@ -28,8 +28,9 @@ test: $(INSTALLED)
 	$(PYTEST) -m 'not slow and not system and not gpu'
 
 # Many ranks, many launches, and system packages. Whatever is skipped is named at the end.
+# A third worker uses the cores while another waits for SLURM or a timeout.
 test-rest: $(INSTALLED)
-	$(PYTEST) -m 'slow or system or gpu'
+	$(PYTEST) --numprocesses=3 -m 'slow or system or gpu'
 
 test-all: test test-rest
 

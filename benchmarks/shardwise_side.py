@@ -5,5 +5,5 @@ from unittest import mock
 from shardwise.cli import main
 
 if __name__ == "__main__":
-    with mock.patch("shardwise.commands.write.check_disk"):
+    with mock.patch("shardwise.commands.pipeline.check_disk"):
         main()

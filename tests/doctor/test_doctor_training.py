@@ -171,6 +171,7 @@ def test_the_rank_that_failed_first_is_blamed():
 def test_an_engine_that_breaks_in_every_case_is_given_up():
     folder = write_folder(check("strategy=zero3"))
     progress = Activity(case="any", activity="step 1", seconds=60).model_dump_json()
+    folder.start_script.parent.mkdir()
     folder.start_script.write_text(f"echo '{progress}' >{folder.file(Activity)}; echo 'OSError: no device'; exit 1")
     drive(folder)
     outcomes = [folder.read(Outcome, case) for case in cases(folder.config())]

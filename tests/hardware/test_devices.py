@@ -156,7 +156,7 @@ _PLAN = """
 import sys
 from pathlib import Path
 from shardwise.cli import main
-from shardwise.planner import cards
+from shardwise.hardware import cards
 cards.ROOT = Path(sys.argv.pop(1))
 try:
     main()

@@ -168,7 +168,7 @@ def test_train_uses_the_allocation_that_it_is_in(sandbox, recipe, run, curve):
 def test_array_is_ranked_and_only_the_failed_trial_runs_again(sandbox, recipe, run):
     settings = [recipe, f"run.dir={run}", WITH_FAULTS, "train.steps=8", "data.eval_fraction=0.2", "sweep.parallel=2"]
     settings += ["optim.lr=1e-5,1e-2", "train.batch_size=4,8"]
-    (script,) = shlex.split(shardwise("submit", "-m", "--dry-run", *settings).partition("\n")[0])[1:]
+    (script,) = shlex.split(shardwise("submit", "-m", "--dry-run", *settings).splitlines()[-1])[1:]
     assert "#SBATCH --array=0-3%2\n" in Path(script).read_text()
     broken = sweep_status(run).trials[0].dir
     (broken / "crash").touch()

@@ -114,7 +114,7 @@ def test_a_run_takes_its_graphs_to_another_node_and_goes_on_eagerly_if_one_rank_
     assert "left out" not in project.train(run, *settings, "run.stop_after=2")
 
     bare_node = [f"cluster.env.PYTHONPATH={Path(__file__).parent / 'faults'}", f"cluster.env.BARE={tmp_path / 'node'}"]
-    output = project.train(run, *settings, *bare_node, "run.stop_after=4")
+    output = project.train(run, *settings, *bare_node, "run.stop_after=4", cold=True)  # torch reads CXX on import
     assert output.count("The fast path compile is left out: on rank 1, it raises") == 1
     assert len(list((tmp_path / "node" / "fxgraph").glob("*/*/*"))) >= 3
     launches = json.loads((run / "run.json").read_text())["launches"]
