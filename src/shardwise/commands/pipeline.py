@@ -8,6 +8,7 @@ import os
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from shardwise.checkpoint.format import list_checkpoints
@@ -22,7 +23,6 @@ from shardwise.config.schema.data import Data
 from shardwise.config.schema.learning import Model
 from shardwise.data.prepare import check_sources
 from shardwise.data.steps import Steps
-from shardwise.data.store import TokenData
 from shardwise.errors import UnrunnableError, UserError
 from shardwise.planner.resolve import Resolved, resolve
 from shardwise.run.folder import RunFolder
@@ -87,6 +87,7 @@ class Pipeline:
         """With `first_release`, new runs hold rows out as that did."""
         self.dry_run, self.fresh, self._first_release = dry_run, fresh, first_release
         self._checked_sources: set[tuple[Model, Data]] = set()
+        self._architecture = cache(model_architecture)
         self._inputs: dict[Hashable, Inputs] = {}
         self._weights: dict[Hashable, Inputs] = {}
 
@@ -105,11 +106,11 @@ class Pipeline:
         with unrunnable():
             if begun:
                 check_devices(pinned, only_warn=self.dry_run or finished)
-            resolved = self.plan(pinned, inputs.tokens)
+            resolved = self.plan(pinned, inputs)
         planned_for, inputs = inputs.architecture, self._with_weights(pinned, begun, inputs)
         if inputs.architecture != planned_for:  # whether the head is tied shows only once it is downloaded
             with unrunnable():
-                resolved = self.plan(pinned, inputs.tokens)
+                resolved = self.plan(pinned, inputs)
 
         preview = preview_folder(resolved.config, self.fresh) if self.dry_run and folder.has_begun() else None
         run = PreparedRun(asked, inputs, resolved, total_steps, self.fresh, finished, preview, folder.earlier_places())
@@ -140,11 +141,11 @@ class Pipeline:
     def steps_to_skip(self, asked: Config, begun: RunState | None, total_steps: int) -> list[int] | None:
         return asked.run.skip_steps
 
-    def plan(self, config: Config, tokens: TokenData | None) -> Resolved:
-        return resolve(config, tokens)
+    def plan(self, config: Config, inputs: Inputs) -> Resolved:
+        return resolve(config, inputs.tokens, inputs.architecture)
 
     def _check_settings(self, config: Config, begun: RunState | None) -> None:
-        architecture = model_architecture(config.model)
+        architecture = self._architecture(config.model)
         with unrunnable():
             check_rules(config)
             check_method(config, architecture)
@@ -153,7 +154,7 @@ class Pipeline:
 
     def _read_inputs(self, config: Config, begun: RunState | None, tokenise: bool) -> Inputs:
         if not tokenise:
-            return Inputs(model_architecture(config.model))
+            return Inputs(self._architecture(config.model))
         key = config.model, config.data, begun and tuple(begun.fingerprints.items())  # a begun run keeps its own tokens
         if key not in self._inputs:
             self._inputs[key] = read_inputs(config, begun, self._first_release)

@@ -51,8 +51,8 @@ class Ranking:
     candidates: list[Candidate]  # best first
 
 
-def rank(config: Config, tokens: TokenData | None) -> Ranking:
-    model, config = model_architecture(config.model), with_target(config)
+def rank(config: Config, tokens: TokenData | None, model: Architecture | None = None) -> Ranking:
+    model, config = model or model_architecture(config.model), with_target(config)
     check_rules(config)
     check_degrees(config, model)
     workload = Workload.of(config, model, tokens)
@@ -66,8 +66,8 @@ def rank(config: Config, tokens: TokenData | None) -> Ranking:
     return Ranking(config, workload, candidates)
 
 
-def resolve(config: Config, tokens: TokenData | None) -> Resolved:
-    ranking = rank(config, tokens)
+def resolve(config: Config, tokens: TokenData | None, model: Architecture | None = None) -> Resolved:
+    ranking = rank(config, tokens, model)
     best = ranking.candidates[0]
     resolved = _resolved(ranking.config, ranking.workload, best)
     check_rules(resolved.config)

@@ -6,9 +6,9 @@ import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 
+from shardwise.commands.inputs import Inputs
 from shardwise.commands.pipeline import Pipeline, PreparedRun
 from shardwise.config import Config
-from shardwise.data.store import TokenData
 from shardwise.errors import UserError
 from shardwise.hardware.target import with_target
 from shardwise.planner.resolve import Resolved, rank, resolve
@@ -33,16 +33,16 @@ class TrialPipeline(Pipeline):
             log.warning("%s does not skip step %d: it %s.", folder.path.name, step, why)
         return steps
 
-    def plan(self, config: Config, tokens: TokenData | None) -> Resolved:
+    def plan(self, config: Config, inputs: Inputs) -> Resolved:
         """On the fewest devices: trials side by side waste less than one trial spread over all."""
         if config.cluster.devices == "auto" and config.cluster.nodes == 1:
             most = int(with_target(config).cluster.devices)
             for devices in (2**power for power in range(most.bit_length()) if 2**power < most):
                 smaller = config.replace({"cluster.devices": devices})
                 with suppress(UserError):
-                    if rank(smaller, tokens).candidates[0].has_room:
-                        return resolve(smaller, tokens)
-        return resolve(config, tokens)
+                    if rank(smaller, inputs.tokens, inputs.architecture).candidates[0].has_room:
+                        return resolve(smaller, inputs.tokens, inputs.architecture)
+        return resolve(config, inputs.tokens, inputs.architecture)
 
 
 def warn_about_disk(runs: Sequence[PreparedRun]) -> None:
