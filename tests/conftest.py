@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 from functools import partial
 
 import pytest
@@ -10,6 +11,7 @@ from tests import warm
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and spinning threads would starve each other
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of several hundred processes compiles the package again
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the commands that tests start would ignore it too
 
 # The tiny projects and stand-ins that several packages' tests use.
 pytest_plugins = ["tests.runs.project", "tests.chat_project", "tests.launchers.project", "tests.hardware.computer"]

@@ -19,7 +19,7 @@ def test_this_is_the_oldest_environment():
 def test_a_run_trains_and_sigterm_to_its_launcher_waits_for_a_long_step(tmp_path):
     """torch's launcher would kill the rank after 30 s."""
     run = tmp_path / "run"
-    with Project(tmp_path).training(run, "strategy=auto") as command:
+    with Project(tmp_path).training(run, "strategy=auto", cold=True) as command:
         (rank,) = ranks_of(run)
         rank.suspend()
         rank.parent().terminate()
