@@ -39,6 +39,27 @@ WORKLOADS = {
     "fsdp": ("plain", ["strategy=fsdp_full_shard", "cluster.devices=2"]),
 }
 
+# Other families' layers with random weights, under SmolLM2's tokenizer. Each is a workload on the plain data.
+_SIZES = {"vocab_size": 49152, "hidden_size": 640, "intermediate_size": 2048, "num_hidden_layers": 12}
+_SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128, "tie_word_embeddings": True}
+SHAPES = {
+    "gemma3": _SIZES | {"model_type": "gemma3_text", "sliding_window": 128},
+    "qwen3_5": _SIZES | {"model_type": "qwen3_5_text", "linear_num_key_heads": 4, "linear_num_value_heads": 8},
+    "mixture": _SIZES
+    | {"model_type": "qwen3_moe", "num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256},
+}
+WORKLOADS |= {name: ("plain", []) for name in SHAPES}
+
+
+def random_model(shape, folder):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape)).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(compose().model.name).save_pretrained(folder)
+    return folder
+
 
 def conversations(problems, kind, steps):
     def exchange(problem):
@@ -71,6 +92,8 @@ class Workload:
         data.write_text("".join(json.dumps({"messages": m}) + "\n" for m in conversations(problems, kind, steps)))
         self.settings = [f"data.path={data}", f"train.batch_size={BATCH}", f"optim.lr={LR}", "hardware=cpu"]
         self.settings += [*AS_TRL, *own]
+        if name in SHAPES:
+            self.settings.append(f"model.name={random_model(SHAPES[name], folder / name)}")
         config = compose(None, self.settings)
         store = prepare(config).tokens.train
         rows = [

@@ -16,16 +16,14 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
-from transformers import AutoConfig
 
+from benchmarks.synthetic import blueprint_of_shape
 from shardwise.config import compose
 from shardwise.data.packing import micro_batch
 from shardwise.data.store import TokenSequence
 from shardwise.engines.mesh.engine import MeshEngine
 from shardwise.engines.ranks import Ranks
 from shardwise.hardware.target import with_target
-from shardwise.model.blueprint import Blueprint
-from shardwise.model.packed import ATTENTION
 from shardwise.spec.timetable import Timetable
 from shardwise.worker.loading import with_checked_kernels
 
@@ -46,8 +44,8 @@ def configure(settings):
 
 def warm_engine(ranks, settings, shape=SHAPE):
     """After one small step, so that it has Adam's state."""
-    architecture = AutoConfig.for_model("llama", **shape, **HEADS, attn_implementation=ATTENTION)
-    blueprint = with_checked_kernels(Blueprint.of(configure(settings), architecture), ranks)
+    shape = {"model_type": "llama", **shape, **HEADS}
+    blueprint = with_checked_kernels(blueprint_of_shape(configure(settings), shape), ranks)
     engine = MeshEngine(blueprint, ranks, ConstantWeights())
     engine.train_step(micro_batches(1, 8), 8, 0.0)
     return engine

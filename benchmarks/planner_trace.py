@@ -1,12 +1,12 @@
 """Predicted peak bytes beside a trace of the real engines' training step. Needs no GPU.
 
-    python -m benchmarks.planner_trace [small] [large] [compiled] [deepspeed]
+    python -m benchmarks.planner_trace [small] [families] [large] [compiled] [deepspeed]
 
 One process plays one rank, on a process group that sends nothing. Small models have real tensors. Large ones have fake
 tensors, which have a size and no values; they are traced with three and four layers, and each part of the step is
 extended along a line to the full depth. They also have a GPU's kernels, uncompiled.
 Compiled ones run Inductor's CPU kernels, and are measured at the allocator.
-It exits 1 if a prediction is off by more than 5%.
+It exits 1 if a prediction is off by more than 5%, or among the other families 10%.
 """
 
 import json
@@ -31,9 +31,8 @@ from torch.profiler import profile
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import AutoConfig
 
-from benchmarks.synthetic import preset_shape
+from benchmarks.synthetic import blueprint_of_shape, preset_shape
 from benchmarks.traffic import FUSED, as_on_cuda, give_fake_memory
 from shardwise.config import compose
 from shardwise.data.packing import micro_batch, pack
@@ -42,18 +41,26 @@ from shardwise.engines.base import create_engine
 from shardwise.engines.ranks import Ranks
 from shardwise.engines.zero.settings import deepspeed_settings
 from shardwise.hardware.target import with_target
-from shardwise.model.blueprint import Blueprint
 from shardwise.model.compiled import Compiler
-from shardwise.model.packed import ATTENTION, PackedModel
+from shardwise.model.head import Bend
+from shardwise.model.packed import PackedModel
 from shardwise.planner.search import search
 from shardwise.planner.workload import Workload
-from shardwise.spec.families import architecture_from
+from shardwise.stored.describe import architecture_from
 from shardwise.units import format_bytes
 
-TOLERANCE = 0.05
+TOLERANCE, FAMILIES_TOLERANCE = 0.05, 0.1  # the formulas were read off Llama's layers
 
 SMALL = {"model_type": "llama", "vocab_size": 2000, "hidden_size": 128, "intermediate_size": 448, "head_dim": 16}
 SMALL |= {"num_hidden_layers": 4, "num_attention_heads": 8, "num_key_value_heads": 2}
+LATENT = {"q_lora_rank": 48, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
+LATENT |= {"num_key_value_heads": 8, "n_routed_experts": 16, "num_experts_per_tok": 4, "n_group": 2, "topk_group": 1}
+DELTA_NET = {
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+}
 SHAPES = {
     "small": SMALL,
     "tied": SMALL | {"tie_word_embeddings": True},
@@ -61,6 +68,17 @@ SHAPES = {
     "qwen3": SMALL | {"model_type": "qwen3"},
     "mixtral": SMALL | {"model_type": "mixtral", "num_local_experts": 4},
     "shared prompt": SMALL,
+    "gemma3": SMALL | {"model_type": "gemma3_text", "sliding_window": 64, "tie_word_embeddings": True},
+    "phi3": SMALL | {"model_type": "phi3", "pad_token_id": 0},
+    "qwen3_moe": SMALL
+    | {"model_type": "qwen3_moe", "num_experts": 16, "moe_intermediate_size": 64, "num_experts_per_tok": 4},
+    "gpt_oss": SMALL
+    | {"model_type": "gpt_oss", "num_local_experts": 8, "intermediate_size": 128, "sliding_window": 64},
+    "deepseek_v3": SMALL
+    | {"model_type": "deepseek_v3", "first_k_dense_replace": 1, "moe_intermediate_size": 64}
+    | LATENT,
+    "qwen3_5": SMALL | {"model_type": "qwen3_5_text", "num_hidden_layers": 8} | DELTA_NET,
+    "lfm2": SMALL | {"model_type": "lfm2", "full_attn_idxs": [2], "block_auto_adjust_ff_dim": False},
 }
 
 FULL, SELECTIVE = "compute.gradient_checkpointing=full", "compute.gradient_checkpointing=selective"
@@ -107,6 +125,12 @@ CASES = {
         ("mixtral", f"{FULL} {length(32)}"),
         ("shared prompt", "strategy=ddp cluster.devices=1 compute.precision=fp32 train.steps=1 train.shuffle=false"),
     ],
+    "families": [
+        (model, settings)
+        for model in ("gemma3", "phi3", "qwen3_moe", "gpt_oss", "deepseek_v3", "qwen3_5", "lfm2")
+        for settings in ("", FULL, "strategy=ddp method=lora compute.precision=fp32")
+    ]
+    + [("qwen3_moe", "method=lora method.targets=all,experts"), ("phi3", "parallel.tensor=2")],
     "large": [
         ("llama3_8b", f"cluster.devices=8 train.batch_size=16 {length(4096)}"),
         ("llama3_8b", f"cluster.devices=8 {FULL} {length(4096)}"),
@@ -206,7 +230,7 @@ def trace(config, shape, fake=False, rank=0, tokens=None):
             if output.requires_grad and torch._C._current_graph_task_id() < 0:  # not in a recomputation
                 output.register_hook(live.next_part)
 
-        for layer in engine.model.model.layers:
+        for layer in engine.model.part("layers"):
             layer.register_forward_hook(at_backward)
         engine.model.register_forward_pre_hook(live.next_part)
         engine.accumulate(batches, 1.0)
@@ -286,13 +310,14 @@ def _fake_tensors():
     def to_empty(model, device):
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         give_fake_memory(model)
+        model.lm_head.bend = Bend()  # which is otherwise read from values
 
     with ExitStack() as stack, patch.object(PackedModel, "to_empty", to_empty), as_on_cuda():
         yield
 
 
 def _blueprint(config, shape):
-    return Blueprint.of(config, AutoConfig.for_model(**shape, attn_implementation=ATTENTION), _fast_paths(config))
+    return blueprint_of_shape(config, shape, _fast_paths(config) - architecture_from(shape, "").obstacles.keys())
 
 
 def _shared_prompt_data(folder):
@@ -317,12 +342,12 @@ def error_of(model, settings):
 
 
 def main():
-    worst = 0
+    is_off = False
     for group in (name for name in CASES if name in (sys.argv[1:] or CASES)):
         errors = [error_of(*case) for case in CASES[group]]
         print(f"{group}: {len(errors)} cases, median error {statistics.median(errors):.1%}, worst {max(errors):.1%}\n")
-        worst = max(worst, *errors)
-    sys.exit(worst > TOLERANCE)
+        is_off |= max(errors) > (FAMILIES_TOLERANCE if group == "families" else TOLERANCE)
+    sys.exit(is_off)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from pathlib import Path
 import yaml
 
 from shardwise.assets import asset_folder
-from shardwise.spec.families import architecture_from
+from shardwise.stored.describe import architecture_from
 
 
 def write_inputs(folder):

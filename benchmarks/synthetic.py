@@ -8,14 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
-import yaml
 from safetensors.torch import save_file
 from transformers import AutoConfig
 
-from shardwise.assets import asset_folder
 from shardwise.data.store import NO_LABEL
 from shardwise.hardware.machine import cores
-from shardwise.model.build import parameter_shapes
+from shardwise.model.blueprint import Blueprint
+from shardwise.stored.describe import architecture_from, preset_settings
 from tests.tiny import SHAPE
 
 _TOKENS_IN_USE = 64  # so few that the loss falls within a few steps, and a wrong gradient shows in it
@@ -24,14 +23,17 @@ _TOKENS_IN_USE = 64  # so few that the loss falls within a few steps, and a wron
 def preset_shape(preset):
     if preset == "tiny":
         return SHAPE | {"model_type": "llama", "hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
-    shape = yaml.safe_load((asset_folder("conf") / "model" / f"{preset}.yaml").read_text())["shape"]
-    return {key: value for key, value in shape.items() if key != "base_model"}
+    return preset_settings()[preset]
+
+
+def blueprint_of_shape(config, shape, fast_paths=()):
+    return Blueprint.of(config, architecture_from(shape, "synthetic"), AutoConfig.for_model(**shape), fast_paths)
 
 
 def random_model(shape, folder, store):
     """Each layer is one file in `store`, written once. `folder` links to them, so a shallower model costs nothing."""
     architecture, files = AutoConfig.for_model(**shape, dtype="bfloat16"), defaultdict(dict)
-    for name, size in parameter_shapes(architecture).items():
+    for name, size in architecture_from(shape, "synthetic").parameter_shapes.items():
         files[".".join(name.split(".")[:3]) + ".safetensors"][name] = size
     for path in (store, folder):
         path.mkdir(parents=True, exist_ok=True)

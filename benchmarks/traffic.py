@@ -17,16 +17,13 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import AutoConfig
 
-from benchmarks.synthetic import preset_shape
+from benchmarks.synthetic import blueprint_of_shape, preset_shape
 from shardwise.config import compose
 from shardwise.data.packing import micro_batch
 from shardwise.data.store import TokenSequence
 from shardwise.model.batch import Batch
-from shardwise.model.blueprint import Blueprint
 from shardwise.model.build import meta_model
-from shardwise.model.packed import ATTENTION
 
 TOKENS, MOST_LORA_GB = 4096, 9
 FUSED = {"fused_norm", "fused_adapter"}
@@ -89,14 +86,14 @@ def count(method, fast_paths):
     """Forward and backward, with weights in bf16 as a sharded engine gathers them."""
     settings = f"method={method} strategy=ddp cluster.devices=1 compute.precision=pure_bf16 compute.compile=false"
     config = compose(None, [*settings.split(), "compute.micro_tokens=4096", "compute.gradient_checkpointing=none"])
-    stock = AutoConfig.for_model(**preset_shape("llama3_8b") | {"num_hidden_layers": 1}, attn_implementation=ATTENTION)
-    model = meta_model(Blueprint.of(config, stock, {"flash_attention", *fast_paths}))
-    row, (layer,) = np.arange(TOKENS, dtype=np.int32), model.model.layers
+    shape = preset_shape("llama3_8b") | {"num_hidden_layers": 1}
+    model = meta_model(blueprint_of_shape(config, shape, {"flash_attention", *fast_paths}))
+    row, (layer,) = np.arange(TOKENS, dtype=np.int32), model.part("layers")
     batch = Batch(micro_batch([TokenSequence(row, row)], share=False), torch.device("cpu"))
     with FakeTensorMode(allow_non_fake_inputs=True), as_on_cuda():
         give_fake_memory(layer)
         hidden = torch.empty(1, TOKENS, model.config.hidden_size, dtype=torch.bfloat16, requires_grad=True)
-        rotation, upstream = model.model.rotary_emb(hidden, batch.positions), torch.empty_like(hidden)
+        rotation, upstream = model.part("decoder").rotary_emb(hidden, batch.positions), torch.empty_like(hidden)
         with Traffic(config.method.rank) as traffic:
             layer(hidden, position_embeddings=rotation, batch=batch, kernel=model.kernel).backward(upstream)
     return traffic

@@ -7,6 +7,7 @@ import pytest
 
 from shardwise.engines.zero.nvme import missing_for_nvme
 from shardwise.hardware.machine import gpus
+from shardwise.stored import describe
 from tests import warm
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and spinning threads would starve each other
@@ -18,7 +19,8 @@ pytest_plugins = ["tests.runs.project", "tests.chat_project", "tests.launchers.p
 collect_ignore = ["oldest"]  # `make test-oldest` names its file, in an environment of its own
 
 LONGEST_GROUPS = """
-    test_training_jobs 2-ranks-compiled test_scheduler test_doctor_training 2-ranks test_real_model test_trace
+    test_training_jobs 2-ranks-compiled 2-ranks-families test_families test_scheduler test_doctor_training
+    2-ranks test_real_model test_trace
     test_memory 4-ranks test_compiling 3-ranks 8-ranks
 """.split()  # noqa: SIM905
 
@@ -55,6 +57,11 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["SHARDWISE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _warm_admission():
+    describe.sys = type("Interpreter", (), {"executable": property(lambda _: warm.python())})()
 
 
 def _needs_nvme_ops(item):

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
@@ -53,19 +54,34 @@ def save_rows(path, rows):
     return path
 
 
-def blueprint_of(folder, *settings, fast_paths=()):
+def config_of(folder, *settings):
     """For one process, in fp32 unless the settings say otherwise."""
     from shardwise.config import compose
-    from shardwise.model.blueprint import Blueprint
-    from shardwise.model.build import read_stock_config
 
     plain = "strategy=ddp cluster.devices=1 compute.precision=fp32 compute.micro_tokens=64"
-    config = compose(None, [*plain.split(), "compute.gradient_checkpointing=none", *settings])
-    return Blueprint.of(config, read_stock_config(folder), fast_paths)
+    return compose(None, [*plain.split(), f"model.name={folder}", "compute.gradient_checkpointing=none", *settings])
+
+
+def blueprint_of(folder, *settings, fast_paths=()):
+    from shardwise.model.build import read_model
+
+    return replace(read_model(config_of(folder, *settings), folder)[0], fast_paths=frozenset(fast_paths))
+
+
+def stored_weights(folder):
+    from shardwise.model.build import read_model
+
+    return read_model(config_of(folder), folder)[1]
+
+
+def weights_of(folder):
+    from shardwise.model.weights import Weights
+
+    return Weights(stored_weights(folder), seed=0)
 
 
 def architecture_of(model_type="llama", **changes):
-    from shardwise.spec.families import architecture_from
+    from shardwise.stored.describe import architecture_from
 
     return architecture_from(SHAPE | {"model_type": model_type} | changes, "tiny")
 

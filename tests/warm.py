@@ -22,6 +22,7 @@ _PRELOADED = """
     transformers.models.auto.modeling_auto transformers.models.auto.tokenization_auto accelerate.commands.accelerate_cli
     transformers.models.llama.modeling_llama transformers.models.mistral.modeling_mistral peft
     matplotlib.figure matplotlib.backends.backend_svg hydra pydantic.main jinja2 typer rich.console
+    shardwise.cli shardwise.commands.train shardwise.worker.session shardwise.admission.admit
 """
 _PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 

@@ -10,3 +10,4 @@ shape:  # from Lightning-AI/litgpt litgpt/config.py@26857050
   num_key_value_heads: 8
   head_dim: 128
   tie_word_embeddings: false
+  sliding_window: null

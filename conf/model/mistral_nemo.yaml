@@ -10,3 +10,4 @@ shape:  # from kevinstephano/thunder_model_blocks thunder_model_blocks/mistral/m
   num_key_value_heads: 8
   head_dim: 128
   tie_word_embeddings: false
+  sliding_window: null

@@ -1,8 +1,8 @@
 """The names that torch and Accelerate do not make public. tests/engines/test_upstream.py fails when they change."""
 
 import logging
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -73,3 +73,29 @@ def forget_layout() -> None:
     """Accelerate keeps its first strategy for good, and DTensor would answer with an equal mesh of a past run."""
     AcceleratorState._reset_state(reset_partial_state=True)
     _clear_sharding_prop_cache()
+
+
+def unsaved_buffers(module: torch.nn.Module) -> set[str]:
+    """The public way, `state_dict`, would run the engines' hooks."""
+    return module._non_persistent_buffers_set
+
+
+@contextmanager
+def parameter_reads(module: torch.nn.Module, note: Callable[[], None]) -> Iterator[None]:
+    """Calls `note` whenever one of the module's own parameters is looked up. No hook tells of that."""
+
+    class Noting(dict):
+        def __getitem__(self, name: str) -> Any:
+            note()
+            return super().__getitem__(name)
+
+    own, module._parameters = module._parameters, Noting(module._parameters)
+    try:
+        yield
+    finally:
+        module._parameters = own
+
+
+def times_changed(tensor: Tensor) -> int:
+    """In place, even by a factor of 1."""
+    return tensor._version

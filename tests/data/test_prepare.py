@@ -18,8 +18,8 @@ from shardwise.data.model_files import load_tokenizer
 from shardwise.data.prepare import is_prepared, source_bytes
 from shardwise.data.store import TokenData
 from shardwise.data.template import prompt_ids
-from shardwise.spec.architecture import ModulePaths
 from tests.data.toys import CHATML, chat, jsonl, save_tokenizer, suggested, texts, trained, turns, warned
+from tests.tiny import architecture_of
 
 
 def rows(count, start=0):
@@ -167,9 +167,9 @@ def test_lora_warns_of_special_tokens_that_were_never_learned(bench, caplog, sta
     if state != "trained":
         head[end - 3 :] = 0 if state == "zero" else head[end].clone()
     save_file({"lm_head.weight": head}, bench.folder / "model.safetensors")
-    warn_of_untrained_tokens(bench.config("data.jsonl", "method=full"), bench.folder, ModulePaths(), prepared)
+    warn_of_untrained_tokens(bench.config("data.jsonl", "method=full"), bench.folder, architecture_of(), prepared)
     assert not caplog.text
-    warn_of_untrained_tokens(bench.config("data.jsonl", "method=lora"), bench.folder, ModulePaths(), prepared)
+    warn_of_untrained_tokens(bench.config("data.jsonl", "method=lora"), bench.folder, architecture_of(), prepared)
     assert ("<|im_start|>, <|im_end|>" in caplog.text) == (state != "trained")
 
 

@@ -19,9 +19,9 @@ from shardwise.doctor.training.launch import check_config, write_folder
 from shardwise.doctor.training.outcomes import Activity, Outcome
 from shardwise.planner.limits import compiles
 from shardwise.run.lifecycle import Exit, Reason
-from shardwise.spec.families import architecture_from
 from shardwise.spec.layout import AXES
 from shardwise.spec.tables import OFFLOAD_STRATEGIES
+from shardwise.stored.describe import architecture_from
 from tests.launchers.sandbox import sandbox
 from tests.processes import SHARDWISE, WITH_FAULTS, command_line, run, shardwise, started, wait_until
 

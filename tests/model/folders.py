@@ -12,12 +12,11 @@ from shardwise.config import compose
 from shardwise.data.prepare import prepare
 from shardwise.model.build import meta_model
 from shardwise.model.tensorfiles import write_tensors
-from shardwise.model.weights import Weights
 from shardwise.run.folder import RunFolder
 from shardwise.run.state import RunState
 from shardwise.stored import hub
 from tests.data.toys import chat, make_tokenizer
-from tests.tiny import blueprint_of, save_model, save_rows, write_state
+from tests.tiny import blueprint_of, save_model, save_rows, weights_of, write_state
 
 CONVERSATION = chat("What is the capital of France?", "Paris is the capital.  12")
 FP8_GROUPS = {"group_0": {"weights": {"type": "float", "num_bits": 8}}}
@@ -106,7 +105,7 @@ def trained_values(config, base, change=0.02):
     parameters = meta_model(
         blueprint_of(base, f"method={config.method.name}", f"method.rank={config.method.rank}")
     ).stock_parameters()
-    shapes, weights = {n: tuple(p.shape) for n, p in parameters.items() if p.requires_grad}, Weights(base, 0)
+    shapes, weights = {n: tuple(p.shape) for n, p in parameters.items() if p.requires_grad}, weights_of(base)
     return {name: weights.get(name, shape) + change * torch.randn(shape) for name, shape in shapes.items()}
 
 

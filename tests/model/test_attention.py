@@ -66,7 +66,7 @@ def test_the_real_flash_operator_accepts_our_arguments():
     packed = micro_batch([TokenSequence(row, row) for row in rows], share=True)
     with FakeTensorMode(allow_non_fake_inputs=True):
         query, key = (torch.empty(7, heads, 64, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2))
-        output = attention.flash_kernel(query, key, key, Batch(packed, CPU), 4, 0.125, 0.0)
+        output = attention.flash_kernel(query, key, key, Batch(packed, CPU), attention.Scoring(0.125, window=4))
         output.sum().backward()
     assert (output.shape, key.grad.shape) == (query.shape, key.shape)
 

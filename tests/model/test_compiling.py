@@ -18,9 +18,8 @@ from shardwise.model.batch import Batch
 from shardwise.model.build import allocate, meta_model
 from shardwise.model.compare import random_like
 from shardwise.model.recompute import enable_recomputation
-from shardwise.model.weights import Weights
 from tests.runs.project import Project, assert_same_curve, steps_of
-from tests.tiny import SHAPE, blueprint_of, save_model
+from tests.tiny import SHAPE, blueprint_of, save_model, weights_of
 
 pytestmark = pytest.mark.slow
 
@@ -83,7 +82,7 @@ def test_the_check_finds_a_wrong_graph_and_leaves_no_trace(tmp_path, monkeypatch
     use_backend(monkeypatch, backend)
     device = torch.device("cpu")
     model, compiler = built(tmp_path, "method=lora compute.precision=fp32 compute.gradient_checkpointing=none", device)
-    fill(model, Weights(tmp_path, 0))
+    fill(model, weights_of(tmp_path))
     before, batch = {name: value.clone() for name, value in model.state_dict().items()}, batch_of([5, 9], 3, device)
     with compiler.checking(nullcontext) as faults, torch.no_grad():
         loss = model(batch)
@@ -99,8 +98,8 @@ def test_large_keys_pass_the_check_in_bf16(tmp_path):
     device = torch.device("cpu")
     settings = "method=lora compute.precision=bf16 compute.gradient_checkpointing=none"
     model, compiler = built(tmp_path, settings, device, FUSED - {"fused_loss"}, attention_bias=True)
-    fill(model, Weights(tmp_path, 0))
-    attention = model.model.layers[0].self_attn
+    fill(model, weights_of(tmp_path))
+    attention = model.part("layers")[0].self_attn
     for projection, size in ((attention.k_proj, 100), (attention.q_proj, 20)):
         projection.bias.data = size * random_like(projection.bias)
     with compiler.checking(nullcontext) as faults, torch.no_grad():

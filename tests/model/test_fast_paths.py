@@ -12,8 +12,7 @@ from shardwise.engines.native import fill
 from shardwise.model import fast_paths, loss, norm, quantised, recompute
 from shardwise.model.batch import Batch, take_rows
 from shardwise.model.build import allocate, meta_model
-from shardwise.model.weights import ModelWeights, Weights
-from tests.tiny import blueprint_of, save_model
+from tests.tiny import blueprint_of, save_model, stored_weights, weights_of
 
 CPU = torch.device("cpu")
 ON_CPU = {"fused_norm", "fused_adapter", "fused_dequantise", "fused_loss", "fused_optimizer"}
@@ -123,7 +122,7 @@ def test_any_device_quantises_as_bitsandbytes_does_on_a_cpu(monkeypatch, device)
 
 
 def test_a_rank_quantises_only_its_share(base):
-    weights, name = ModelWeights(base), "model.layers.0.mlp.up_proj.weight"
+    weights, name = stored_weights(base), "model.layers.0.mlp.up_proj.weight"
     with Operators() as operators:
         share = weights.blocks(name, range(7, 19))
     assert [args[0].shape for name, args in operators.seen if name == "bucketize"] == [(12, 64)]
@@ -138,7 +137,7 @@ def test_selective_checkpointing_repeats_three_projections_and_leaves_most_opera
         model = meta_model(blueprint)
         recompute.enable_recomputation(model, blueprint)
         allocate(model, CPU, CPU)
-        fill(model, Weights(base, 0))
+        fill(model, weights_of(base))
         row = np.arange(21, dtype=np.int32)
         total = model.train()(Batch(micro_batch([TokenSequence(row, row)], share=False), CPU))
         with Operators() as operators:

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from shardwise.checkpoint import huggingface
+from shardwise.checkpoint import huggingface, model_files
 from shardwise.config import compose
 from shardwise.model.tensorfiles import write_tensors
 from tests.tiny import save_model
@@ -28,7 +28,7 @@ def test_a_large_export_is_split_into_shards_that_transformers_loads(tmp_path, m
     base = save_model(tmp_path / "base")
     weights = load_file(base / "model.safetensors")
     (base / "model.safetensors").unlink()
-    monkeypatch.setattr(huggingface, "SHARD_BYTES", 40_000)
+    monkeypatch.setattr(model_files, "SHARD_BYTES", 40_000)
     monkeypatch.setattr(huggingface, "read_state", lambda checkpoint, kind: weights)
     huggingface.write_export(compose(None, ["compute.precision=fp32"]), None, base, tmp_path / "out")
     assert len(list((tmp_path / "out").glob("model-*-of-*.safetensors"))) > 2

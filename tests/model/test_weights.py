@@ -12,11 +12,10 @@ from shardwise.checkpoint.export import export
 from shardwise.commands.base_model import check_weights
 from shardwise.engines.native import fill
 from shardwise.errors import UserError
-from shardwise.model.build import allocate, meta_model, read_stock_config
+from shardwise.model.build import allocate, meta_model, read_model
 from shardwise.model.generate import TextGenerator
 from shardwise.model.quantised import QuantisedLinear
-from shardwise.model.weights import Weights
-from shardwise.spec.architecture import HEAD, ModulePaths
+from shardwise.spec.architecture import ModulePaths
 from shardwise.stored.describe import model_architecture
 from tests.model.folders import (
     FP8_GROUPS,
@@ -28,9 +27,9 @@ from tests.model.folders import (
     store_as_fp8,
     store_in_four_bits,
 )
-from tests.tiny import blueprint_of, save_model
+from tests.tiny import blueprint_of, save_model, weights_of
 
-EMBEDDING = ModulePaths().embedding_weight
+EMBEDDING, HEAD = ModulePaths().embedding_weight, ModulePaths().head_weight
 
 QUERY = "model.layers.0.self_attn.q_proj.weight"
 CPU = torch.device("cpu")
@@ -55,7 +54,7 @@ def loaded(base, *settings):
     model = meta_model(blueprint_of(base, *settings))
     allocate(model, CPU, CPU)
     with torch.no_grad():
-        fill(model, Weights(base, seed=0))
+        fill(model, weights_of(base))
     return model
 
 
@@ -118,7 +117,6 @@ def test_an_incomplete_download_is_refused(base, index, message):
     [
         ({"quantization_config": {"quant_method": "awq"}}, "AWQ"),
         ({"quantization_config": {"quant_method": "gptq"}}, "GPTQ"),
-        ({"quantization_config": {"quant_method": "mxfp4"}}, "MXFP4"),
         ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "NVFP4"),
         ({"quantization_config": {"quant_method": "bitsandbytes", "load_in_8bit": True}}, "bitsandbytes 8-bit"),
@@ -210,11 +208,14 @@ def test_training_chat_and_the_merge_see_the_same_weights(base, store, method):
     run = stopped_run(base, f"method={method}")
     adapter, merged = export(run.path), export(run.path, merge=True)
     assert "quantization_config" not in json.loads((merged / "config.json").read_text())
-    speaker, tokens = TextGenerator(base, run.skeleton, adapter, qlora=method == "qlora"), torch.arange(9)[None]
+    speaker, tokens = (
+        TextGenerator(run.config().model, base, run.skeleton, adapter, qlora=method == "qlora"),
+        torch.arange(9)[None],
+    )
     torch.testing.assert_close(
         speaker.model(tokens).logits, AutoModelForCausalLM.from_pretrained(merged)(tokens).logits
     )
-    trained = loaded(base, f"method={method}").model.layers[0].self_attn.q_proj.base_layer
+    trained = loaded(base, f"method={method}").part("layers")[0].self_attn.q_proj.base_layer
     spoken = speaker.model.get_base_model().model.layers[0].self_attn.q_proj.base_layer
     torch.testing.assert_close(trained(torch.eye(32)), spoken(torch.eye(32)))
 
@@ -249,5 +250,5 @@ def test_a_run_that_began_tied_stays_tied(base):
     edit_tensors(base, {HEAD: None})
     run = stopped_run(base)
     edit_tensors(base, {HEAD: head})
-    assert read_stock_config(base, run.skeleton).tie_word_embeddings
+    assert read_model(run.config(), base, run.skeleton)[0].architecture.tied
     assert HEAD not in load_file(export(run.path) / "model.safetensors")

@@ -35,6 +35,7 @@ SHORT = {
     "context": "parallel.context",
     "pipeline": "parallel.pipeline",
     "schedule": "parallel.schedule",
+    "targets": "method.targets",
 }
 
 
@@ -66,7 +67,7 @@ class Case:
 
     @property
     def reference_name(self):
-        return f"reference-{self.model}-{self.settings['method']}"
+        return f"reference-{self.model}-{self.settings['method']}{self.settings.get('targets', '')}"
 
     @property
     def donor(self):
@@ -74,6 +75,11 @@ class Case:
         learns = (self.launch, self.reference_name, self.settings["precision"])
         earlier = reversed(CASES[: CASES.index(self)])
         return next((c for c in earlier if (c.launch, c.reference_name, c.settings["precision"]) == learns), None)
+
+    @property
+    def method(self):
+        """As overrides."""
+        return (f"method={self.settings['method']}", f"method.targets={self.settings.get('targets', 'all')}")
 
     def degree(self, axis):
         return int(self.settings.get(axis, 1))
@@ -180,6 +186,52 @@ LAUNCHES = {
         zero3 llama precision=bf16 method=lora
         zero3 llama precision=pure_bf16
     """,
+    # The models here are those of tests/families.py.
+    "2 ranks families": """
+        ddp qwen3_5 recompute=selective
+        ddp gemma4 method=lora recompute=full
+        ddp llama4_text
+        ddp phi3 method=qlora
+        ddp nemotron_h precision=bf16
+        fsdp_full_shard qwen3_5 recompute=full
+        fsdp_full_shard gemma4 recompute=full
+        fsdp_full_shard gpt_oss method=lora targets=all,experts
+        fsdp_full_shard nemotron_h offload=cpu
+        fsdp_full_shard bloom method=lora
+        fsdp_full_shard deepseek_v3 precision=bf16
+        fsdp_shard_grad_op lfm2 method=lora
+        fsdp_no_shard gemma2 recompute=selective
+        fsdp_full_shard gemma3 tensor=2
+        fsdp_full_shard phi3 tensor=2 recompute=selective
+        fsdp_full_shard phi3 tensor=2 method=lora
+        fsdp_full_shard olmo3 tensor=2
+        fsdp_full_shard granite tensor=2
+        fsdp_full_shard qwen3_moe tensor=2 method=lora targets=all,experts
+        fsdp_full_shard deepseek_v3 tensor=2
+        fsdp_full_shard gemma3 context=2
+        fsdp_full_shard phi3 context=2
+        fsdp_full_shard olmo3 context=2
+        fsdp_full_shard granite context=2
+        fsdp_full_shard qwen3_moe context=2
+        fsdp_full_shard gpt_oss context=2
+        fsdp_full_shard gemma3 pipeline=2
+        fsdp_full_shard phi3 pipeline=2
+        fsdp_full_shard olmo3 pipeline=2
+        fsdp_full_shard granite pipeline=2
+        fsdp_full_shard qwen3_moe pipeline=2
+        fsdp_full_shard qwen3_5 pipeline=2 recompute=full
+        zero0 gemma4
+        zero1 deepseek_v3
+        zero2 qwen3_5 offload=cpu_optimizer
+        zero2 gpt_oss precision=bf16
+        zero3 qwen3_5 recompute=full
+        zero3 qwen3_5 method=lora
+        zero3 gemma4 offload=cpu
+        zero3 gemma3 precision=bf16
+        zero3 nemotron_h
+        zero3 gpt_oss method=lora targets=all,experts recompute=full
+        zero3 llama4_text
+    """,
     "3 ranks": """
         ddp llama
         ddp llama_tied method=lora
@@ -254,7 +306,7 @@ LAUNCHES = {
     """,
 }
 
-_MARKS = {"4 ": "slow", "8 ": "slow", "compiled": "slow", "nvme": "system", "gpu": "gpu"}
+_MARKS = {"4 ": "slow", "8 ": "slow", "compiled": "slow", "families": "slow", "nvme": "system", "gpu": "gpu"}
 
 if not os.environ.get("PARITY_16_RANKS"):  # it takes more memory than a test machine need have
     del LAUNCHES["16 ranks"]

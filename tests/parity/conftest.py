@@ -4,7 +4,10 @@ from functools import cache
 import numpy as np
 import pytest
 
+from shardwise.config.schema.learning import Model
 from shardwise.data.store import TokenSequence, write_store
+from shardwise.stored.describe import folder_architecture
+from tests.families import save_family
 from tests.parity.cases import CASES, EVAL_ROWS, MODELS, ROWS
 from tests.processes import run_ranks
 from tests.tiny import save_model, token_rows
@@ -27,22 +30,28 @@ class Parity:
         assert path.exists(), output[-6000:]
         return json.loads(path.read_text())
 
+    def architecture(self, case):
+        return folder_architecture(self.root / case.model, Model(name=str(self.root / case.model)))
+
     def reference(self, case):
-        return self._reference(case.model, case.settings["method"])
+        self._launch(case.launch, case.ranks)  # which saves its model
+        return self._reference(case.model, case.method)
 
     def _run_launch(self, launch, ranks):
         from tests.parity import reference
 
         for case in (case for case in CASES if case.launch == launch and not case.donor):
+            if not (self.root / case.model).exists():
+                save_family(self.root / case.model, case.model)
             if not (folder := self.root / case.reference_name).exists():
-                reference.save_halfway(folder, self.root / case.model, case.settings["method"], self.rows)
+                reference.save_halfway(folder, self.root / case.model, case.method, self.rows)
         arguments = ["tests.parity.rank_program", str(self.root), launch]
         return run_ranks(ranks, arguments, on_gpu="gpu" in launch).stdout
 
     def _run_reference(self, model, method):
         from tests.parity import reference
 
-        base = reference.load(self.root / model, method)
+        base = reference.load(self.root / model, method[0].removeprefix("method="))
         before = {"sequence_losses": [reference.summed_loss(base, row).item() for row in self.eval_rows]}
         return reference.train(self.root / model, method, self.rows, self.eval_rows) | before
 

@@ -72,21 +72,22 @@ def own_layers(engine):
 
 def watch(engine):
     """What can be seen only in the middle of a step."""
-    seen = {"rows": 0, "mlp_calls": 0, "layer_calls": 0, "gathered_after_forward": None}
+    seen = {"rows": 0, "norm_calls": 0, "layer_calls": 0, "gathered_after_forward": None}
     layer = own_layers(engine)[0]
+    norm = next(module for module in layer.children() if "Norm" in type(module).__name__)
 
     def after_layer(module, inputs, output):
         seen["layer_calls"] += 1
         seen["rows"] += inputs[0].shape[1] * torch.is_grad_enabled()
         # Not `.weight`, which would make ZeRO-3 gather it.
-        seen["gathered_after_forward"] = type(next(module.input_layernorm.parameters())) is torch.nn.Parameter
+        seen["gathered_after_forward"] = type(next(norm.parameters())) is torch.nn.Parameter
 
-    def before_mlp(module, inputs):
-        seen["mlp_calls"] += 1
+    def before_norm(module, inputs):
+        seen["norm_calls"] += 1
 
     if "compile" not in engine.model.fast_paths:
         layer.register_forward_hook(after_layer)
-        layer.mlp.register_forward_pre_hook(before_mlp)
+        norm.register_forward_pre_hook(before_norm)
     return seen
 
 
@@ -112,7 +113,7 @@ def describe(engine):
         "weights": sum(map(held, engine.model.parameters())),
         "optimizer": sum(engine.read(name, "exp_avg").numel() for name in engine.regions()),
         "dtypes": sorted({str(engine.read(name, kind).dtype) for kind in ("weights", "exp_avg", "exp_avg_sq")}),
-        "rope_dtype": str(engine.model.model.rotary_emb.inv_freq.dtype),
+        "buffer_dtypes": sorted({str(each.dtype) for each in engine.model.buffers() if each.is_floating_point()}),
         "layers": len(own_layers(engine)),
         "swap_files": [str(path.relative_to(swap)) for path in swap.rglob("*.swp")] if swap else [],
     }

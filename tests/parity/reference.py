@@ -15,7 +15,7 @@ __all__ = ["label_count", "load", "mean_loss", "summed_loss", "train"]
 
 
 def train(folder, method, rows, eval_rows):
-    settings = [f"model.name={folder}", f"method={method}", f"method.rank={RANK}", f"train.batch_size={BATCH}"]
+    settings = [f"model.name={folder}", *method, f"method.rank={RANK}", f"train.batch_size={BATCH}"]
     settings += [f"optim.lr={LR}", f"optim.weight_decay={WEIGHT_DECAY}", f"optim.max_grad_norm={MAX_GRAD_NORM}"]
     return reference.train(compose(None, settings), rows[: STEPS * BATCH], eval_rows)
 

@@ -7,7 +7,7 @@ import pytest
 from shardwise.checkpoint.format import Checkpoint
 from shardwise.checkpoint.reader import read_state
 from tests.parity.cases import MAX_GRAD_NORM, MODELS, SAVE_AT, STEPS, each_case
-from tests.tiny import SHAPE, blueprint_of
+from tests.tiny import blueprint_of
 
 
 def final_state(folder, kind):
@@ -49,7 +49,7 @@ def test_bf16_follows_the_reference(parity, case):
         assert result["steps"][0]["loss"] != pytest.approx(expected_steps[0]["loss"], abs=1e-6), "this ran in fp32"
         for rank in result["ranks"]:
             assert rank["dtypes"] == ["torch.bfloat16" if is_pure else "torch.float32"]
-            assert rank["rope_dtype"] == "torch.float32"
+            assert rank["buffer_dtypes"] == ["torch.float32"]
         if not is_pure:
             # Norms are near 1, where bf16's steps of 0.004 to 0.008 would swallow an update or spoil the start.
             weights = final_state(folder, "weights")
@@ -94,7 +94,7 @@ def test_the_strategy_really_ran(parity, case):
         weights = sum(rank["weights"] for rank in ranks) / case.ranks
         assert weights == pytest.approx(trained if strategy in ("zero1", "zero2") else held, rel=0.01)
 
-    layers = (SHAPE | MODELS[case.model])["num_hidden_layers"]
+    layers = parity.architecture(case).depth
     assert sum(rank["layers"] for rank in ranks) == layers * case.ranks // pipeline
     assert min(rank["layers"] for rank in ranks) >= 1
 
@@ -103,7 +103,7 @@ def test_the_strategy_really_ran(parity, case):
 def test_the_fast_paths_were_used(parity, case):
     method, on_gpu, result = case.settings["method"], "gpu" in case.launch, parity.result(case)
     applies = {
-        "fused_norm": True,
+        "fused_norm": case.model in MODELS or "fused_norm" not in parity.architecture(case).obstacles,
         "fused_loss": "fused_loss" not in case.settings,
         "fused_optimizer": "fused_optimizer" not in case.settings,
         "fused_adapter": method != "full",
@@ -134,7 +134,7 @@ def test_the_layers_did_the_work_that_is_reported(parity, case):
     rows, calls = (sum(rank[key] for rank in result["ranks"]) / copies for key in ("rows", "layer_calls"))
     assert computed <= rows <= computed + (0 if case.ranks == 1 else 2 * calls)
 
-    recomputes = {rank["mlp_calls"] > rank["layer_calls"] for rank in result["ranks"]}
+    recomputes = {rank["norm_calls"] > rank["layer_calls"] for rank in result["ranks"]}
     assert recomputes == {case.settings["recompute"] != "none"}
 
 
@@ -159,7 +159,9 @@ def test_the_balancing_loss_has_the_gradient_of_transformers_own(parity):
     (stock, expected), (_, without) = stock_gradients(0.5), stock_gradients(0.0)
     model = meta_model(blueprint_of(folder, "model.balancing_loss=0.5", fast_paths={"fused_loss"}))
     allocate(model, cpu, cpu)
-    model.load_state_dict(stock.state_dict())
+    model.load_state_dict(
+        {f"stock.{name}".replace("stock.lm", "lm"): value for name, value in stock.state_dict().items()}
+    )
     loss = model.train()(Batch(micro_batch([TokenSequence(tokens[0].numpy(), labels[0].numpy())], share=False), cpu))
     (loss / reference.label_count([row])).backward()
 
@@ -182,7 +184,6 @@ def test_nvme_offload_wrote_swap_files(parity, case):
 def test_plain_transformers_reproduces_the_evaluation_loss(parity, case, tmp_path):
     """This process never ran an engine, so it sees only what is in the exported folder."""
     from peft import PeftModel
-    from transformers import AutoModelForCausalLM
 
     from shardwise.checkpoint.huggingface import write_export
     from shardwise.config import compose
@@ -194,8 +195,10 @@ def test_plain_transformers_reproduces_the_evaluation_loss(parity, case, tmp_pat
     (tmp_path / "skeleton").mkdir()
     (tmp_path / "skeleton/config.json").write_bytes((base / "config.json").read_bytes())
 
-    write_export(config, checkpoint, tmp_path / "skeleton", tmp_path / "whole", merge_into=base)
-    whole, report = AutoModelForCausalLM.from_pretrained(tmp_path / "whole", output_loading_info=True)
+    write_export(config, checkpoint, tmp_path / "skeleton", tmp_path / "whole", base, merge=method != "full")
+    whole, report = type(reference.load(base, "full")).from_pretrained(
+        tmp_path / "whole", output_loading_info=True, attn_implementation="eager"
+    )
     assert not any(report.values())
     models = [whole]
     if method != "full":

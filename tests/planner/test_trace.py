@@ -1,4 +1,4 @@
-"""Predicted peak bytes are within 5% of a trace of the real engines."""
+"""Predicted peak bytes are close to a trace of the real engines."""
 
 import pytest
 
@@ -6,7 +6,7 @@ from tests.processes import run_module
 
 
 @pytest.mark.parametrize(
-    "group", ["small", pytest.param("large", marks=pytest.mark.slow), pytest.param("deepspeed", marks=pytest.mark.slow)]
+    "group", ["small", *(pytest.param(name, marks=pytest.mark.slow) for name in ("families", "large", "deepspeed"))]
 )
 def test_predictions_match_the_trace(group):
     result = run_module("benchmarks.planner_trace", group, timeout=800)

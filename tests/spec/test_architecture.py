@@ -2,13 +2,13 @@ import json
 
 import pytest
 
+from docs.presets import record
 from shardwise.config import compose
 from shardwise.config.groups import group_choices
 from shardwise.config.schema.learning import Method, Model
 from shardwise.errors import UserError
-from shardwise.spec.families import FAMILIES, architecture_from
 from shardwise.spec.timetable import layers_per_stage
-from shardwise.stored.describe import model_architecture
+from shardwise.stored.describe import PRESET_FOLDER, model_architecture
 from tests.tiny import SHAPE
 
 PUBLISHED = {
@@ -30,6 +30,8 @@ PUBLISHED = {
     "smollm2_135m": 134_515_008,
     "tinyllama_1b": 1_100_048_384,
 }
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "factor": 2.0}
+LONG_ROPE |= {"original_max_position_embeddings": 128}
 
 
 def preset(name):
@@ -70,29 +72,28 @@ def test_counts_agree_with_the_model_that_transformers_builds(tmp_path, config):
     assert shape.parameter_shapes == {name: tuple(parameter.shape) for name, parameter in parameters.items()}
 
 
-@pytest.mark.parametrize("extra", [{}, {"use_sliding_window": True}, {"sliding_window": None}], ids=str)
-@pytest.mark.parametrize("kind", FAMILIES)
-def test_a_missing_key_has_transformers_default(tmp_path, kind, extra):
-    from transformers import AutoConfig
-
-    sizes = {"vocab_size": 9, "hidden_size": 128, "intermediate_size": 8, "num_hidden_layers": 30}
-    shape = shape_of(tmp_path, sizes | {"model_type": kind, "num_attention_heads": 64} | extra)
-    assert shape == architecture_from(AutoConfig.from_pretrained(tmp_path).to_dict(), "")
-
-
-def test_only_the_first_mistral_preset_has_a_window():
-    assert {name: window for name in group_choices("model") if (window := preset(name).layer.window)} == {
-        "mistral_7b_v01": 4096
+def test_the_presets_windows():
+    windows = {name: {layer.window for layer in preset(name).layers} for name in group_choices("model")}
+    assert {name: found for name, found in windows.items() if found != {None}} == {
+        "mistral_7b_v01": {4096},
+        **{name: {1024, None} for name in ("gemma3_27b", "gemma4_31b")},
+        **{name: {128, None} for name in ("gpt_oss_20b", "gpt_oss_120b")},
     }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", group_choices("model"))
+def test_a_presets_record_is_current(name):
+    assert (PRESET_FOLDER / f"{name}.json").read_text() == record(name), "run `python -m docs.presets`"
 
 
 @pytest.mark.parametrize(
     ("config", "expected"),
     [
         ({}, (False, False)),
-        ({"attention_dropout": 0.1, "rope_parameters": {"rope_type": "yarn"}}, (True, False)),
-        ({"router_jitter_noise": 0.1, "rope_parameters": {"rope_type": "longrope"}}, (True, True)),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, (False, True)),
+        ({"attention_dropout": 0.1, "rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, (True, False)),
+        ({"router_jitter_noise": 0.1, "rope_parameters": LONG_ROPE}, (True, True)),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, (False, True)),
     ],
 )
 def test_what_makes_the_result_depend_on_the_layout_is_known(tmp_path, config, expected):
@@ -108,9 +109,14 @@ def test_adapters_are_counted_as_peft_reports_them():
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "gpt2"}, "is a gpt2 model.*llama, mistral"),
-        ({"model_type": "llama"}, "has no vocab_size"),
-        (SHAPE | {"model_type": "llama", "num_attention_heads": 0}, "not a model's config"),
+        ({"model_type": "bert"}, "is an encoder: its tokens see those after them"),
+        ({"model_type": "distilbert"}, "is an encoder, or no language model"),
+        ({"model_type": "t5"}, "is an encoder-decoder"),
+        ({"model_type": "bart"}, "is an encoder-decoder"),
+        ({"model_type": "lama"}, "type lama, which transformers 5.* does not know.*upgrade"),
+        ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "its own code.*trust_remote_code=true"),
+        ({"vocab_size": 9}, "has no model_type"),
+        (SHAPE | {"model_type": "llama", "num_attention_heads": 0}, "cannot be built from its config.json"),
         ("{", "not a model's config"),
         ("[]", "not a model's config"),
     ],

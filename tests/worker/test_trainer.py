@@ -8,14 +8,11 @@ from shardwise.config import compose
 from shardwise.data.store import TokenData, TokenSequence, write_store
 from shardwise.engines.base import create_engine
 from shardwise.engines.ranks import Ranks
-from shardwise.model.weights import Weights
 from shardwise.objectives import Supervised, Weighing
-from shardwise.spec.families import FAMILIES
 from shardwise.spec.layout import Layout
-from shardwise.stored.check import check_tensors
 from shardwise.worker.trainer import Trainer
 from tests.parity import reference
-from tests.tiny import blueprint_of, save_model, token_rows
+from tests.tiny import blueprint_of, save_model, token_rows, weights_of
 
 
 def test_the_next_step_is_packed_while_this_one_runs(tmp_path, monkeypatch):
@@ -60,7 +57,7 @@ def test_another_objective_needs_nothing_of_the_loop_or_the_engine(tmp_path, fas
     examples = [[TokenSequence(np.array(row["input_ids"]), np.array(row["labels"])) for row in pair] for pair in pairs]
     data = TokenData(write_store(tmp_path / "tokens", examples), None)
     blueprint = blueprint_of(base, "compute.micro_tokens=40", fast_paths=fast_paths)
-    engine = create_engine(blueprint, Ranks(0, 1, torch.device("cpu"), None), Weights(base, 0), None)
+    engine = create_engine(blueprint, Ranks(0, 1, torch.device("cpu"), None), weights_of(base), None)
     trainer = Trainer(engine, Contrast(), data)
     evaluated, result = trainer.evaluate(data.train), trainer.step(1)
 
@@ -68,23 +65,5 @@ def test_another_objective_needs_nothing_of_the_loop_or_the_engine(tmp_path, fas
     margins = [reference.summed_loss(stock, second) - reference.summed_loss(stock, first) for first, second in pairs]
     (expected := -torch.nn.functional.logsigmoid(torch.stack(margins)).mean()).backward()
     assert (evaluated, result.loss) == pytest.approx((expected.item(), expected.item()), rel=1e-5)
-    norm = torch.cat([parameter.grad.flatten() for parameter in stock.parameters()]).norm().item()
-    assert result.grad_norm == pytest.approx(norm, rel=1e-4)
-
-
-def test_another_family_needs_only_its_row(tmp_path, monkeypatch):
-    """SmolLM3 leaves the rotary embedding out of some layers, which the stock model sees to."""
-    monkeypatch.setitem(FAMILIES, "smollm3", FAMILIES["llama"])
-    base, rows = save_model(tmp_path / "base", "smollm3", no_rope_layers=[1, 0], pad_token_id=0), token_rows(4)
-    examples = [[TokenSequence(np.array(row["input_ids"]), np.array(row["labels"]))] for row in rows]
-    data = TokenData(write_store(tmp_path / "tokens", examples), None)
-    blueprint = blueprint_of(base, "compute.micro_tokens=40")
-    check_tensors(base, blueprint.architecture, None)
-    engine = create_engine(blueprint, Ranks(0, 1, torch.device("cpu"), None), Weights(base, 0), None)
-    result = Trainer(engine, Supervised(), data).step(1)
-
-    stock = reference.load(base, "full")
-    (expected := sum(reference.summed_loss(stock, row) for row in rows) / result.label_tokens).backward()
-    assert result.loss == pytest.approx(expected.item(), rel=1e-5)
     norm = torch.cat([parameter.grad.flatten() for parameter in stock.parameters()]).norm().item()
     assert result.grad_norm == pytest.approx(norm, rel=1e-4)

@@ -17,6 +17,7 @@ from shardwise.run.folder import RunFolder
 from shardwise.run.lifecycle import FINISHED
 from shardwise.run.record import held_record
 from shardwise.stored import hub
+from shardwise.stored.describe import folder_architecture
 from shardwise.stored.tensors import read_model_json
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,9 @@ def export(
             return _written_earlier(target)
         if not (folder.skeleton / "config.json").is_file():
             raise UserError(f"{folder.skeleton} is missing. Restore it from a copy.")
-        base = base_weights(folder, config) if merge else None
+        is_whole = not config.method.adapters
+        needs_base = merge or (is_whole and folder_architecture(folder.skeleton, config.model).has_untrained_tensors)
+        base = base_weights(folder, config) if needs_base else None
         if Path(config.model.name).is_absolute() and (moved_to := state.inputs.get("weights")):
             config = config.replace({"model.name": moved_to})  # an adapter names its base
 
@@ -58,10 +61,10 @@ def export(
             target.parent.mkdir(parents=True, exist_ok=True)
             if is_result:
                 with held_record(folder) as record:
-                    write_export(config, source, folder.skeleton, target)
+                    write_export(config, source, folder.skeleton, target, base)
                     record.ended(FINISHED)
             else:
-                write_export(config, source, folder.skeleton, target, base, dtype)
+                write_export(config, source, folder.skeleton, target, base, merge, dtype)
         except (OSError, UserError) as error:
             if not chosen and _is_taken(target) and not is_result:  # another export of the same step was quicker
                 return target

@@ -9,13 +9,13 @@ from shardwise.config import Config
 from shardwise.data.model_files import end_ids
 from shardwise.data.prepared import PreparedData
 from shardwise.data.template import USE_PLAIN
-from shardwise.spec.architecture import ModulePaths
+from shardwise.errors import UserError
+from shardwise.spec.architecture import Architecture
 from shardwise.stored import hub
-from shardwise.stored.check import check_tensors
+from shardwise.stored.cache import cached
 from shardwise.stored.describe import folder_architecture
-from shardwise.stored.portable import carry_tokenizer, plain_config, write_json
-from shardwise.stored.quantisation import read_scheme
-from shardwise.stored.tensors import has_own_head, read_model_json
+from shardwise.stored.portable import carry_processor, carry_tokenizer, plain_config, write_json
+from shardwise.stored.tensors import read_model_json, stored_tensors
 from shardwise.stored.untrained import untrained_tokens
 
 log = logging.getLogger(__name__)
@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 def check_weights(config: Config, weights: Path, data: PreparedData | None) -> None:
     """`data` is None while a job has yet to tokenise it."""
     name = config.model.name
-    model, settings = folder_architecture(weights, name), read_model_json(weights / "config.json")
-    check_tensors(weights, model, read_scheme(settings, name))
+    model, settings = folder_architecture(weights, config.model), read_model_json(weights / "config.json")
+    _check_tensors(config, weights, model, settings)
     if settings.get("tie_word_embeddings") and not model.tied:
         log.warning(
             f"The config.json of {name} ties the head to the embedding, but the stored head differs. "
@@ -33,6 +33,11 @@ def check_weights(config: Config, weights: Path, data: PreparedData | None) -> N
         )
     if (weights / "adapter_config.json").is_file():
         log.warning(f"{name} also holds an adapter, which is not applied. If it should be, merge it first.")
+    if model.has_position_table and model.positions and data and data.summary.longest > model.positions:
+        raise UserError(
+            f"The longest example has {data.summary.longest} tokens, and {name} has a table of only {model.positions} "
+            f"positions. Set data.max_length={model.positions}."
+        )
     if model.positions and config.data.max_length > model.positions:
         longest = f" The longest example has {data.summary.longest} tokens." if data else ""
         log.warning(
@@ -41,12 +46,25 @@ def check_weights(config: Config, weights: Path, data: PreparedData | None) -> N
             f"data.max_length={model.positions} keeps examples within them."
         )
     if data:
-        warn_of_untrained_tokens(config, weights, model.paths, data)
+        warn_of_untrained_tokens(config, weights, model, data)
         _warn_of_lost_end_token(config, weights, data)
 
 
-def warn_of_untrained_tokens(config: Config, weights: Path, paths: ModulePaths, data: PreparedData) -> None:
-    if config.method.adapters and (tokens := untrained_tokens(weights, paths, data.summary.special_tokens)):
+def _check_tensors(config: Config, weights: Path, model: Architecture, settings: dict[str, Any]) -> None:
+    """It takes torch to follow transformers' renamings, so a folder that has passed is remembered."""
+
+    def check() -> str:
+        from shardwise.model.weights import ModelWeights
+
+        ModelWeights(weights, model, config.model.trust_remote_code).check()
+        return "true"
+
+    headers = {name: (tensor.dtype, tensor.shape, tensor.modified) for name, tensor in stored_tensors(weights).items()}
+    cached([settings, headers], check)
+
+
+def warn_of_untrained_tokens(config: Config, weights: Path, model: Architecture, data: PreparedData) -> None:
+    if config.method.adapters and (tokens := untrained_tokens(weights, model, data.summary.special_tokens)):
         log.warning(
             f"{config.model.name} seems never to have learned {', '.join(tokens)}, and method={config.method.name} "
             "leaves embeddings untrained, so the model may never end a reply. "
@@ -74,9 +92,15 @@ def write_skeleton(config: Config, data: PreparedData, skeleton: Path) -> None:
         shutil.copytree(tokenizer, skeleton, dirs_exist_ok=True)
         carry_tokenizer(base, skeleton)
 
+    carry_processor(base, skeleton)
+    for file in base.glob("*.py") if config.model.trust_remote_code else ():
+        shutil.copyfile(file, skeleton / file.name)
+
     settings = plain_config(read_model_json(base / "config.json"))
-    if settings.get("tie_word_embeddings") and has_own_head(base, settings["model_type"]):
-        settings["tie_word_embeddings"] = False
+    if not folder_architecture(base, config.model).tied:
+        for each in (settings.get("text_config") or {}, settings):
+            if each is settings or each.get("tie_word_embeddings"):
+                each["tie_word_embeddings"] = False
     write_json(skeleton / "config.json", settings)
 
     generation = _generation_settings(base)

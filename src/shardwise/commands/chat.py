@@ -33,7 +33,7 @@ class Chat:
 
         transformers.logging.disable_progress_bar()
         self._generator = TextGenerator(
-            weights, folder.skeleton, adapter, qlora=not base and config.method.spec.quantised
+            config.model, weights, folder.skeleton, adapter, qlora=not base and config.method.spec.quantised
         )
         self._system = config.data.system if system is None else system
         self.reset()

@@ -19,7 +19,7 @@ from shardwise.run.paths import follow_move, local_paths
 from shardwise.run.state import RunState
 from shardwise.spec.architecture import Architecture
 from shardwise.stored import hub
-from shardwise.stored.describe import model_architecture
+from shardwise.stored.describe import folder_architecture, model_architecture
 from shardwise.stored.hub import COMMIT
 
 log = logging.getLogger(__name__)
@@ -101,7 +101,9 @@ def with_weights(config: Config, inputs: Inputs, *, download: bool) -> Inputs:
     if not (weights := hub.weights_folder(config.model) if download else hub.weights_on_disk(config.model)):
         return inputs
     fingerprints = inputs.fingerprints | {"model": hub.weights_fingerprint(weights)}
-    return replace(inputs, architecture=model_architecture(config.model), weights=weights, fingerprints=fingerprints)
+    return replace(
+        inputs, architecture=folder_architecture(weights, config.model), weights=weights, fingerprints=fingerprints
+    )
 
 
 def _fingerprints(data: PreparedData, sources: str | None) -> dict[str, str]:

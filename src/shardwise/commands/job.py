@@ -160,7 +160,7 @@ class Attempt:
 
     def _program(self, record: Record) -> Training:
         config, asked = self.folder.config(), self.submission.asked_config()
-        architecture, tokens = folder_architecture(self.folder.skeleton, config.model.name), self._tokens()
+        architecture, tokens = folder_architecture(self.folder.skeleton, config.model), self._tokens()
         return Training(config, self.folder.path, asked=asked, architecture=architecture, tokens=tokens, record=record)
 
     def _tokens(self) -> TokenData:

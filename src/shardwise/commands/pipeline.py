@@ -24,6 +24,7 @@ from shardwise.config.schema.learning import Model
 from shardwise.data.prepare import check_sources
 from shardwise.data.steps import Steps
 from shardwise.errors import UnrunnableError, UserError
+from shardwise.planner import advice
 from shardwise.planner.resolve import Resolved, resolve
 from shardwise.run.folder import RunFolder
 from shardwise.run.identity import check_same_inputs, check_same_settings, check_skipped_steps
@@ -66,6 +67,8 @@ class PreparedRun:
 
     def announce(self) -> None:
         log.info(self.resolved.summary)
+        for line in (advice.packing(self.config, model := self.inputs.architecture), *advice.caveats(model)):
+            log.info(line)
         log.info("%d steps of %d examples, in %s", self.total_steps, self.asked.train.batch_size, self.folder.path)
 
     def program(self, record: Record) -> Training:
@@ -108,7 +111,7 @@ class Pipeline:
                 check_devices(pinned, only_warn=self.dry_run or finished)
             resolved = self.plan(pinned, inputs)
         planned_for, inputs = inputs.architecture, self._with_weights(pinned, begun, inputs)
-        if inputs.architecture != planned_for:  # whether the head is tied shows only once it is downloaded
+        if inputs.architecture != planned_for:  # a preset's files, or its tie, show only once it is downloaded
             with unrunnable():
                 resolved = self.plan(pinned, inputs)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from shardwise.commands.preflight import check_targets
 from shardwise.config import Config, compose
 from shardwise.data.store import TokenData
 from shardwise.hardware import installed, machine
@@ -14,11 +15,11 @@ from shardwise.hardware.target import with_target
 from shardwise.launchers.slurm.partitions import on_cluster
 from shardwise.planner import advice
 from shardwise.planner.candidate import Candidate
-from shardwise.planner.limits import layout_dependence
 from shardwise.planner.memory import MemoryParts
 from shardwise.planner.resolve import rank
 from shardwise.spec.architecture import Architecture
 from shardwise.spec.layout import Layout, Prediction
+from shardwise.stored.describe import model_architecture
 
 _MICRO_BATCHES_PER_STAGE = 4
 
@@ -76,7 +77,9 @@ def plan(recipe: str | None = None, overrides: Sequence[str] = ()) -> Plan:
         config = on_cluster(config)
     tokens = _tokens(config)
     assumed = {} if tokens else _filling_batch(config)
-    ranking = rank(config.replace(assumed), tokens)
+    model = model_architecture(config.model)
+    check_targets(config, model)
+    ranking = rank(config.replace(assumed), tokens, model)
     best, workload = ranking.candidates[0], ranking.workload
 
     def option(candidate: Candidate) -> Option:
@@ -133,8 +136,7 @@ def _assumptions(config: Config, model: Architecture, assumed: dict[str, int]) -
     ]
     if not config.data.path:
         found.append(f"Without data.path, every example is taken to have {config.data.max_length:,} labelled tokens.")
-    elif inexact := layout_dependence(config, model):
-        found.append(f"The run uses {' and '.join(inexact)}, so prefixes are not shared.")
+    found += [advice.packing(config, model), *advice.caveats(model)]
     if config.hardware.is_cpu:
         found.append("No GPU is planned for, so speeds are rough. To plan for one, add hardware=h100_80gb or the like.")
     return found

@@ -16,6 +16,7 @@ from shardwise.hardware.obstacles import no_usable_gpu, obstacle_for, unused_gpu
 from shardwise.planner.resolve import Resolved, rank
 from shardwise.run.folder import RunFolder
 from shardwise.spec.architecture import Architecture
+from shardwise.spec.tables import EXPERTS, LLAMA_TARGETS
 from shardwise.units import GIB, format_bytes
 
 log = logging.getLogger(__name__)
@@ -30,13 +31,36 @@ def check_method(config: Config, model: Architecture) -> None:
         raise UserError(f"method={config.method.name} needs {package}. Install it with `pip install {package}`.")
     if problem := installed.missing_deepspeed(config):
         _refuse(config, problem)
-    if config.method.adapters and not model.layer.adapted(config.method):
-        names = ", ".join(projection.name for projection in model.layer.projections)
-        raise UserError(f"method.targets names no layer of this model. Choose from {names}.")
-    if config.model.balancing_loss and not model.layer.experts:
+    check_targets(config, model)
+    if config.model.balancing_loss and not model.has_experts:
         raise UserError(
             f"model.balancing_loss is for models with experts, and {config.model.name} has none. Remove it."
         )
+    if config.model.balancing_loss and "balancing_loss" in model.obstacles:
+        raise UserError(
+            f"transformers has no expert-balancing loss for {model.model_type}. Remove model.balancing_loss."
+        )
+
+
+def check_targets(config: Config, model: Architecture) -> None:
+    method, projections = (
+        config.method,
+        [each for kind in model.kinds for each in kind.projections if each.is_adaptable],
+    )
+    if not method.adapters:
+        return
+    found = {target for target in method.targets if any(each.is_named(target) for each in projections)}
+    found |= {EXPERTS} if model.has_experts else set()
+    if set(LLAMA_TARGETS) <= set(method.targets) or (found - {EXPERTS} and model.model_type == "mixtral"):
+        found |= set(LLAMA_TARGETS)  # the first release passed over the names of the MLP that Mixtral lacks
+    if (unknown := [target for target in method.targets if target not in found]) or not model.adapted(method):
+        names = [*dict.fromkeys(each.name for each in projections), *([EXPERTS] if model.has_experts else [])]
+        raise UserError(
+            f"method.targets has {(unknown or ['all'])[0]}, which names no layer of this model. "
+            f"Choose from {', '.join(names)}, or all."
+        )
+    if EXPERTS in method.targets and method.dropout:
+        raise UserError("method.dropout does not work with the target experts, as in peft. Leave one of them out.")
 
 
 def check_disk(resolved: Resolved, folder: RunFolder, total_steps: int | None = None) -> None:

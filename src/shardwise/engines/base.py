@@ -89,7 +89,7 @@ class Engine(ABC):
         optim, is_fused = self.config.optim, "fused_optimizer" in self.model.fast_paths
         groups: list[dict[str, Any]] = [
             {"params": [tensor for tensor, dims in parameters if dims > 1], "weight_decay": optim.weight_decay},
-            {"params": [tensor for tensor, dims in parameters if dims == 1], "weight_decay": 0.0},
+            {"params": [tensor for tensor, dims in parameters if dims <= 1], "weight_decay": 0.0},
         ]
         groups = [group for group in groups if group["params"]] or groups
         return torch.optim.AdamW(groups, optim.lr, (0.9, 0.999), 1e-8, fused=is_fused or None)

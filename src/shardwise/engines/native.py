@@ -14,6 +14,7 @@ from shardwise.model.weights import Weights
 def fill(model: PackedModel, weights: Weights) -> None:
     """Reads only this rank's part of each parameter."""
     parameters = model.stock_parameters()
+    fill_buffers(model, weights)
     for name, parameter in parameters.items():
         region, own = Region.held_in(parameter), local(parameter)
         if parameter.is_floating_point():
@@ -22,6 +23,11 @@ def fill(model: PackedModel, weights: Weights) -> None:
             codes, scales = weights.blocks(name, range(*region.bounds[0]), own.device)
             own.copy_(codes)
             local(parameters[f"{name.removesuffix('weight')}scales"]).copy_(scales)
+
+
+def fill_buffers(model: PackedModel, weights: Weights) -> None:
+    for name, buffer in model.saved_buffers().items():
+        buffer.copy_(weights.get(name, tuple(buffer.shape)))
 
 
 class NativeEngine(Engine):

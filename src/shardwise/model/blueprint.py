@@ -1,16 +1,19 @@
 """All that decides how a rank's model is built."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+import copy
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
 from transformers import PreTrainedConfig
 
 from shardwise.config import Config
+from shardwise.model.attention import ATTENTION
+from shardwise.model.quantised import FourBit
+from shardwise.model.stock import use_attention, use_eager_experts
 from shardwise.planner.limits import layout_of
 from shardwise.spec.architecture import Architecture
-from shardwise.spec.families import architecture_from
 from shardwise.spec.layout import Layout
 
 
@@ -21,11 +24,21 @@ class Blueprint:
     architecture: Architecture
     stock_config: PreTrainedConfig
     fast_paths: frozenset[str]  # those that have passed their check
+    four_bit: Mapping[str, FourBit] = field(default_factory=dict)  # the weights that the base has in 4 bits already
 
     @classmethod
-    def of(cls, config: Config, stock_config: PreTrainedConfig, fast_paths: Iterable[str] = ()) -> Self:
-        architecture = architecture_from(stock_config.to_dict(), config.model.name)
+    def of(
+        cls, config: Config, architecture: Architecture, stock_config: PreTrainedConfig, fast_paths: Iterable[str] = ()
+    ) -> Self:
         return cls(config, layout_of(config, architecture), architecture, stock_config, frozenset(fast_paths))
+
+    def config_to_build(self) -> PreTrainedConfig:
+        """A copy, with the attention that the model runs with."""
+        stock_config, model = copy.deepcopy(self.stock_config), self.architecture
+        use_attention(stock_config, model.stock_attention if model.packing == "single" else ATTENTION)
+        if any((each.inputs | each.outputs) % 8 for kind in model.kinds for each in kind.expert_matrices):
+            use_eager_experts(stock_config)  # grouped products want rows of whole 16 bytes
+        return stock_config
 
     @property
     def compute_dtype(self) -> torch.dtype:

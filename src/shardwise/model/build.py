@@ -1,63 +1,39 @@
 """Builds the model with no values in it. Engines lay it out first and then fill in only their own part."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from accelerate import init_empty_weights
+from torch import Tensor, nn
 from torch.nn.attention import activate_flash_attention_impl
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
-from transformers.initialization import no_init_weights
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 
+from shardwise.config import Config
 from shardwise.model.adapters import add_adapters
 from shardwise.model.blueprint import Blueprint
 from shardwise.model.matmul import tune_for_this_cpu
+from shardwise.model.mixers import keep_sequences_apart
 from shardwise.model.norm import fuse_norms
-from shardwise.model.packed import ATTENTION, PackedModel
-from shardwise.model.quantised import FourBit
-from shardwise.spec.architecture import HEAD, Shapes
-from shardwise.stored.quantisation import CONFIG_KEYS, four_bit_state
-from shardwise.stored.tensors import has_own_head, has_weights, read_model_json, stored_tensors
+from shardwise.model.packed import PackedModel
+from shardwise.model.stock import read_stock_config, stock_model
+from shardwise.model.weights import ModelWeights
+from shardwise.stored.describe import folder_architecture
 
 
-def read_stock_config(
-    folder: Path, skeleton: Path | None = None, attention: str | None = ATTENTION
-) -> PreTrainedConfig:
-    """Of the model as it is built here. Its weights decide the tie, unless a run's `skeleton` has recorded it."""
-    stock_config = AutoConfig.from_pretrained(folder, trust_remote_code=False, attn_implementation=attention)
-    if skeleton and skeleton.is_dir():
-        stock_config.tie_word_embeddings = bool(read_model_json(skeleton / "config.json").get("tie_word_embeddings"))
-    elif stock_config.tie_word_embeddings and has_own_head(folder, stock_config.model_type):
-        stock_config.tie_word_embeddings = False
-    for key in CONFIG_KEYS:  # the weights are unpacked here, not by transformers
-        vars(stock_config).pop(key, None)
-    if has_weights(folder):
-        tensors = stored_tensors(folder)
-        states = {name: four_bit_state(tensors, name) for name in tensors}
-        stock_config.four_bit_weights = {name: list(FourBit.of(state)) for name, state in states.items() if state}
-    return stock_config
-
-
-def parameter_shapes(stock_config: PreTrainedConfig) -> Shapes:
-    """Of the stock model. A tied head goes by the embedding's name."""
-    parameters = dict(stock_model(stock_config, init_empty_weights()).named_parameters())
-    tied = {HEAD} if stock_config.tie_word_embeddings else set()
-    return {name: tuple(parameter.shape) for name, parameter in parameters.items() if name not in tied}
-
-
-def stock_model(stock_config: PreTrainedConfig, placement: AbstractContextManager) -> PreTrainedModel:
-    """Uninitialised; `placement` decides where its parameters live."""
-    # Imported before `placement` is entered: DeepSpeed's would undo the decorators of classes defined inside it.
-    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(stock_config)]
-    with placement, no_init_weights():
-        return model_class(stock_config)
+def read_model(config: Config, folder: Path, skeleton: Path | None = None) -> tuple[Blueprint, ModelWeights]:
+    architecture, trust = folder_architecture(folder, config.model, skeleton), config.model.trust_remote_code
+    stored = ModelWeights(folder, architecture, trust)
+    blueprint = Blueprint.of(config, architecture, read_stock_config(folder, trust, architecture))
+    return replace(blueprint, four_bit=stored.four_bit), stored
 
 
 def meta_model(blueprint: Blueprint) -> PackedModel:
     """Parameters are on the meta device, in the dtypes that they will be stored in."""
     with init_empty_weights():
-        model = packed_model(stock_model(blueprint.stock_config, nullcontext()), blueprint)
+        model = packed_model(blueprint, nullcontext())
     for parameter in model.parameters():
         if parameter.is_floating_point():
             dtype = blueprint.master_dtype if parameter.requires_grad else blueprint.compute_dtype
@@ -66,7 +42,11 @@ def meta_model(blueprint: Blueprint) -> PackedModel:
     return model
 
 
-def packed_model(stock: PreTrainedModel, blueprint: Blueprint) -> PackedModel:
+def packed_model(blueprint: Blueprint, placement: AbstractContextManager) -> PackedModel:
+    architecture = blueprint.architecture
+    stock = stock_model(blueprint.config_to_build(), placement, without=architecture.towers)
+    for name in architecture.frozen:
+        stock.get_parameter(name).requires_grad_(False)
     if blueprint.config.method.adapters:
         add_adapters(stock, blueprint)
     if "fused_norm" in blueprint.fast_paths:
@@ -74,15 +54,34 @@ def packed_model(stock: PreTrainedModel, blueprint: Blueprint) -> PackedModel:
     if "flash_attention_3" in blueprint.fast_paths:
         activate_flash_attention_impl("FA3")
     model = PackedModel(stock, blueprint)
+    for path, layer in architecture.named_layers().items():
+        for mixer in layer.mixers if architecture.packing != "single" else ():
+            keep_sequences_apart(stock.get_submodule(f"{path}.{mixer}"))
+        for block in layer.irregular:
+            stock.get_submodule(f"{path}.{block}").register_forward_hook(_give_every_parameter_a_gradient)
     tune_for_this_cpu(model, blueprint)
     return model
 
 
 def allocate(model: PackedModel, storage: torch.device, compute: torch.device) -> None:
-    """Gives a meta model uninitialised memory. Its buffers, the rotary frequencies, are real already."""
-    buffers = dict(model.named_buffers())
+    """Gives a meta model uninitialised memory. Its buffers, such as the rotary frequencies, are real already."""
+    buffers = dict(model.named_buffers(remove_duplicate=False))
     model.to_empty(device=storage)
     model.tie()
+    set_buffers(model, buffers, compute)
+
+
+def set_buffers(model: PackedModel, buffers: Mapping[str, Tensor], device: torch.device) -> None:
     for name, buffer in buffers.items():
         owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, buffer.to(compute))
+        setattr(model.get_submodule(owner), attribute, buffer.to(device))
+
+
+def _give_every_parameter_a_gradient(block: nn.Module, inputs: Any, output: Any) -> Any:
+    """Ranks reduce gradients together, so none may lack one for a part that its tokens did not reach."""
+    trained = [parameter for parameter in block.parameters() if parameter.requires_grad]
+    if not trained or not torch.is_grad_enabled():
+        return None
+    first = output[0] if isinstance(output, tuple) else output
+    first = first + sum(parameter.flatten()[:0].sum() for parameter in trained).to(first.dtype)  # type: ignore[union-attr]
+    return (first, *output[1:]) if isinstance(output, tuple) else first

@@ -94,7 +94,7 @@ class Compiler:
         hidden = hidden if hidden.requires_grad else hidden.detach().requires_grad_()
         if self._shares and batch.key_rows is None:
             batch.key_rows = torch.arange(len(batch.sizes), device=hidden.device)
-        let_vary([hidden, options["position_ids"], *options["position_embeddings"]], 1)
+        let_vary([hidden, options["position_ids"], *options["position_embeddings"], batch.positions], 1)
         let_vary([batch.query_bounds, batch.key_bounds, batch.key_rows], 0)
         let_vary([batch.sizes], 0, 1, 2)
         return self._layer(layer, hidden, options)

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate import init_empty_weights
 from torch import Tensor, nn
 from torch.nn.attention import activate_flash_attention_impl, restore_flash_attention_impl
 
@@ -18,36 +17,43 @@ from shardwise.data.packing import micro_batch
 from shardwise.data.store import NO_LABEL, TokenSequence
 from shardwise.model import loss
 from shardwise.model.adapters import fuse_adapter
-from shardwise.model.attention import Kernel, flash_kernel, plain_kernel
+from shardwise.model.attention import Kernel, Scoring, flash_kernel, plain_kernel
 from shardwise.model.batch import Batch
 from shardwise.model.blueprint import Blueprint
-from shardwise.model.build import stock_model
 from shardwise.model.compare import Results, fault_of, random_like
+from shardwise.model.head import Bend
 from shardwise.model.norm import FusedNorm
 from shardwise.model.quantised import NF4, Blocks, FourBit, dequantise, quantise
+from shardwise.model.stock import stock_model
+from shardwise.spec.tables import FLASH_HEAD_SIZES
 
 _ROWS, _WIDTH = 50, 64
 
 
 def find_faults(blueprint: Blueprint, device: torch.device) -> dict[str, str | None]:
     """By name, for each fast path that applies: why it cannot be used, or None."""
-    config, layout, paths = blueprint.config, blueprint.layout, blueprint.architecture.paths
-    dtype, master = blueprint.compute_dtype, blueprint.master_dtype
-    stock = stock_model(blueprint.stock_config, init_empty_weights())
-    attention, faults = stock.get_submodule(f"{paths.layers}.0.{paths.attention}"), dict[str, str | None]()
+    config, layout, model = blueprint.config, blueprint.layout, blueprint.architecture
+    dtype, master, faults = blueprint.compute_dtype, blueprint.master_dtype, dict[str, str | None]()
+    head_sizes = {kind.head_dim for kind in model.kinds if not kind.has_cap_or_sinks} & {*FLASH_HEAD_SIZES}
 
     def check(name: str, results: Callable[[bool], Results], dtype: torch.dtype = dtype) -> None:
         faults[name] = fault_of(partial(results, True), partial(results, False), dtype)
 
-    if has_flash_attention(device, dtype) and not attention.attention_dropout:
-        faults["flash_attention"] = attention_fault(flash_kernel, device, dtype, attention.head_dim)
+    def flash_fault(implementation: str | None = None) -> str | None:
+        found = (attention_fault(flash_kernel, device, dtype, size, implementation) for size in sorted(head_sizes))
+        return next(filter(None, found), None)
+
+    if has_flash_attention(device, dtype) and head_sizes and model.packing != "single":
+        faults["flash_attention"] = flash_fault()
         if find_spec("flash_attn_interface") and torch.cuda.get_device_capability(device)[0] == 9:
-            faults["flash_attention_3"] = attention_fault(flash_kernel, device, dtype, attention.head_dim, "FA3")
-    check("fused_norm", partial(_norm_results, stock.get_submodule(paths.norm), device, dtype))
+            faults["flash_attention_3"] = flash_fault("FA3")
+    if "fused_norm" not in model.obstacles:
+        norm = stock_model(blueprint.stock_config, torch.device("meta")).get_submodule(model.paths.norm)
+        check("fused_norm", partial(_norm_results, norm, device, dtype))
     if config.method.adapters:
         check("fused_adapter", partial(_adapter_results, config.method.rank, device, dtype))
     if config.method.spec.quantised:
-        forms = {FourBit(*form) for form in getattr(stock.config, "four_bit_weights", {}).values()} or {NF4}
+        forms = set(blueprint.four_bit.values()) or {NF4}
         check("fused_dequantise", partial(_dequantise_results, sorted(forms), device, dtype))
     if layout.fused_loss:
         check("fused_loss", partial(_loss_results, {"fused_loss"}, dtype, device))
@@ -74,7 +80,7 @@ def attention_fault(
 
     def results(candidate: Kernel, implementation: str | None = None) -> Results:
         with _flash_implementation(implementation):
-            outputs = [candidate(query, key, value, batch, window, head_size**-0.5, 0.0) for window in (None, 5)]
+            outputs = [candidate(query, key, value, batch, Scoring(head_size**-0.5, window)) for window in (None, 5)]
             return [group for output in outputs for group in _with_gradients(output, inputs)]
 
     return fault_of(partial(results, kernel, implementation), partial(results, plain_kernel), dtype)
@@ -126,12 +132,13 @@ def _dequantise_results(forms: list[FourBit], device: torch.device, dtype: torch
 
 
 def _loss_results(fast_paths: set[str], dtype: torch.dtype, device: torch.device, fast: bool) -> Results:
-    """Of two chunks."""
+    """Of two chunks, with a bias, a scale and a cap."""
     labels = torch.arange(loss.LOSS_CHUNK_LABELS + 3, device=device) % (_ROWS + 1)
-    hidden, weight = _random(device, dtype, (len(labels), _WIDTH), (_ROWS, _WIDTH))
-    head = loss.LossHead(nn.Parameter(weight / _WIDTH**0.5), dtype, fast_paths if fast else ())
+    hidden, weight, bias = _random(device, dtype, (len(labels), _WIDTH), (_ROWS, _WIDTH), (_ROWS,))
+    head = loss.LossHead(nn.Parameter(weight / _WIDTH**0.5), dtype, fast_paths if fast else (), nn.Parameter(bias))
+    head.bend = Bend(scale=0.75, cap=3.0)
     weights = (labels < _ROWS) * (1 + labels % 2.0)
-    return _with_gradients(head(hidden, labels.where(labels < _ROWS, NO_LABEL), weights), [hidden, head.weight])
+    return _with_gradients(head(hidden, labels.where(labels < _ROWS, NO_LABEL), weights), [hidden, *head.parameters()])
 
 
 def _optimizer_results(device: torch.device, dtype: torch.dtype, fast: bool) -> Results:

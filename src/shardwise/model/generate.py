@@ -5,26 +5,34 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig, TextStreamer
+from transformers import GenerationConfig, TextStreamer
 
+from shardwise.config.schema.learning import Model
 from shardwise.data.model_files import load_tokenizer
 from shardwise.data.template import prompt_ids
-from shardwise.model.build import parameter_shapes, read_stock_config
+from shardwise.model.stock import read_stock_config, stock_class, use_attention
 from shardwise.model.weights import ModelWeights
+from shardwise.stored.describe import folder_architecture
 
 
 class TextGenerator:
     """`skeleton` holds the tokenizer and the generation config that the run trained for."""
 
-    def __init__(self, weights: Path, skeleton: Path, adapter: Path | None = None, qlora: bool = False) -> None:
+    def __init__(
+        self, model: Model, weights: Path, skeleton: Path, adapter: Path | None = None, qlora: bool = False
+    ) -> None:
         self.tokenizer, self._generation = load_tokenizer(skeleton), GenerationConfig.from_pretrained(skeleton)
-        stock_config = read_stock_config(weights, skeleton if adapter else None, attention=None)
-        on_gpu, stored = torch.cuda.is_available(), ModelWeights(weights)
+        architecture = folder_architecture(weights, model, skeleton if adapter else None)
+        stock_config = read_stock_config(weights, model.trust_remote_code, architecture)
+        use_attention(stock_config, architecture.stock_attention)
+        on_gpu, stored = torch.cuda.is_available(), ModelWeights(weights, architecture, model.trust_remote_code)
         dtype = (stock_config.dtype or torch.bfloat16) if on_gpu else torch.float32
-        state = {
-            name: stored.frozen(name, shape, dtype, qlora) for name, shape in parameter_shapes(stock_config).items()
-        }
-        self.model = MODEL_FOR_CAUSAL_LM_MAPPING[type(stock_config)].from_pretrained(
+        trained = architecture.parameter_shapes
+        state = {name: stored.frozen(name, shape, dtype, qlora) for name, shape in trained.items()}
+        for name, source in stored.names.sources.items():  # buffers and towers
+            if name not in trained and name not in architecture.ties:
+                state[name] = stored.get(name, source.shapes[name])
+        self.model = stock_class(stock_config).from_pretrained(
             None, config=stock_config, state_dict=state, dtype=dtype, device_map="auto" if on_gpu else None
         )
         self.model.generation_config = GenerationConfig()  # its values would fill in whatever `reply` leaves unset

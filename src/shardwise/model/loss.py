@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy, linear
 
 from shardwise.data.store import NO_LABEL
 from shardwise.model.batch import own_part
+from shardwise.model.head import Bend
 from shardwise.spec.tables import LOSS_CHUNK_LABELS
 
 # From logits, each row's target column or -1, and what turns this rank's log-sums into the whole vocabulary's.
@@ -20,9 +21,16 @@ Softmax = Callable[[Tensor, Tensor, Callable[[Tensor], Tensor]], tuple[Tensor, T
 class LossHead(nn.Module):
     """Stands in for `lm_head`. It is called once per micro-batch, so every rank gathers its weight equally often."""
 
-    def __init__(self, weight: nn.Parameter, compute_dtype: torch.dtype, fast_paths: Collection[str]) -> None:
+    def __init__(
+        self,
+        weight: nn.Parameter,
+        compute_dtype: torch.dtype,
+        fast_paths: Collection[str],
+        bias: nn.Parameter | None = None,
+    ) -> None:
         super().__init__()
-        self.weight = weight
+        self.weight, self.bias = weight, bias
+        self.bend: Bend | None = None  # until the model has shown it
         self.compute_dtype = compute_dtype
         self.product: Callable[[Tensor, Tensor], Tensor] = linear
         self.fused, self.fused_gradient = "fused_loss" in fast_paths, "fused_head_gradient" in fast_paths
@@ -33,13 +41,13 @@ class LossHead(nn.Module):
 
     def forward(self, hidden: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
         """The weighted sum of the labels' losses; without gradients, each one's. A missing label has weight 0."""
-        training = torch.is_grad_enabled()
         if not self.fused and self.group is None:
-            losses = cross_entropy(linear(hidden, self.weight).float(), labels, ignore_index=NO_LABEL, reduction="none")
-            return (losses * weights).sum() if training else losses * weights
+            return weighted_losses((self.bend or Bend())(linear(hidden, self.weight, self.bias)), labels, weights)
         with torch.autocast(hidden.device.type, enabled=False):
-            hidden = hidden.to(self.compute_dtype)
-            return _ChunkedLoss.apply(hidden, own_part(self.weight), labels, weights, self, training)
+            hidden, bias = hidden.to(self.compute_dtype), None if self.bias is None else own_part(self.bias)
+            return _ChunkedLoss.apply(
+                hidden, own_part(self.weight), bias, labels, weights, self, torch.is_grad_enabled()
+            )
 
     def add_product(self, total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
         """`total + left @ right`, in fp32 and in place."""
@@ -52,29 +60,45 @@ class LossHead(nn.Module):
         return torch.addmm(total, left, right, out=total, **widened)
 
 
+def weighted_losses(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+    """The plain computation of what `LossHead` returns."""
+    losses = cross_entropy(logits.float(), labels, ignore_index=NO_LABEL, reduction="none") * weights
+    return losses.sum() if torch.is_grad_enabled() else losses
+
+
 class _ChunkedLoss(torch.autograd.Function):
     """Takes the gradients while a chunk's logits are at hand, so that logits are neither kept nor recomputed."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, weights: Tensor, head: LossHead, training: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        weights: Tensor,
+        head: LossHead,
+        training: bool,
     ) -> Tensor:
-        wants_hidden, wants_weight = (training and wanted for wanted in ctx.needs_input_grad[:2])
+        wants_hidden, wants_weight, wants_bias = (training and wanted for wanted in ctx.needs_input_grad[:3])
         weight = weight.to(hidden.dtype)
-        weighted, hidden_grads, weight_grad = [], [], None
+        weighted, hidden_grads, weight_grad, bias_grads = [], [], None, []
         chunks = -(-len(labels) // LOSS_CHUNK_LABELS) if head.fused else 1
         for rows, targets, shares in zip(
             hidden.chunk(chunks), labels.chunk(chunks), weights.chunk(chunks), strict=True
         ):
             by_row = shares.to(rows.dtype)[:, None]
-            losses, logit_grad = _cross_entropy(head.product(rows, weight), targets, head)
+            losses, logit_grad = _bent_cross_entropy(head.product(rows, weight), bias, targets, head)
             weighted.append(losses * shares)
             if wants_hidden:
                 hidden_grads.append(head.product(logit_grad, weight.T) * by_row)
             if wants_weight:
                 weight_grad = head.add_product(weight_grad, logit_grad.T, rows * by_row)
+            if wants_bias:
+                bias_grads.append((logit_grad * by_row).sum(0, dtype=torch.float32))
             del logit_grad
-        ctx.grads = torch.cat(hidden_grads) if wants_hidden else None, weight_grad
+        bias_grad = torch.stack(bias_grads).sum(0) if wants_bias else None
+        ctx.grads = torch.cat(hidden_grads) if wants_hidden else None, weight_grad, bias_grad
         if wants_hidden and head.group:
             dist.all_reduce(ctx.grads[0], group=head.group)
         return torch.cat(weighted).sum() if training else torch.cat(weighted)
@@ -83,6 +107,19 @@ class _ChunkedLoss(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None
         return *(None if grad is None else grad.mul_(scale) for grad in grads), None, None, None, None
+
+
+def _bent_cross_entropy(product: Tensor, bias: Tensor | None, targets: Tensor, head: LossHead) -> tuple[Tensor, Tensor]:
+    """Each row's loss, and its gradient with respect to the product, which is overwritten."""
+    (scale, cap), logits = head.bend or Bend(), product if bias is None else product.add_(bias)
+    if cap:
+        bent = logits.mul_(scale / cap).tanh_()
+        losses, gradient = _cross_entropy(bent * cap, targets, head)
+        return losses, gradient.mul_(bent.square_().mul_(-scale).add_(scale))
+    if scale == 1:
+        return _cross_entropy(logits, targets, head)
+    losses, gradient = _cross_entropy(logits.mul_(scale), targets, head)
+    return losses, gradient.mul_(scale)
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor, head: LossHead) -> tuple[Tensor, Tensor]:

@@ -1,35 +1,48 @@
 """The module that engines train."""
 
+from contextlib import ExitStack
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedModel
+from transformers import PreTrainedModel
 
-from shardwise.model.attention import Kernel, flash_kernel, packed_attention, plain_kernel
+from shardwise.model.attention import Kernel, flash_where_it_serves, plain_kernel
 from shardwise.model.batch import Batch, take_rows
 from shardwise.model.blueprint import Blueprint
-from shardwise.model.loss import LossHead
-from shardwise.spec.architecture import HEAD
+from shardwise.model.head import HeadInput
+from shardwise.model.loss import LossHead, weighted_losses
+from shardwise.model.mixers import mixing
+from shardwise.model.stock import saved_buffers
 
-ATTENTION = "shardwise_packed"
 
-AttentionInterface.register(ATTENTION, packed_attention)
+class OtherStagesLayer(nn.Module):
+    """Keeps the numbering of the layers in a pipeline, and so the parameters' names."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        vars(self).update({name: value for name, value in vars(layer).items() if isinstance(value, str)})  # its type
+
+    def forward(self, hidden: Tensor, *args: Any, **options: Any) -> Tensor:
+        return hidden
 
 
 class PackedModel(nn.Module):
-    """A stock decoder under our head. The two children keep their Hugging Face names, so the parameters do too."""
+    """The stock model up to its head, and then our head, where that can stand in."""
 
     def __init__(self, stock: PreTrainedModel, blueprint: Blueprint) -> None:
         super().__init__()
-        self.config, self.architecture = stock.config, blueprint.architecture
-        self.add_module(decoder := self.architecture.paths.decoder, stock.get_submodule(decoder))
-        self.lm_head: LossHead | None = LossHead(stock.lm_head.weight, blueprint.compute_dtype, blueprint.fast_paths)
+        self.stock, self.config, self.architecture = stock, stock.config, blueprint.architecture
+        self.lm_head: LossHead | None = None
+        if self.architecture.has_plain_head:
+            head = self.part("head")
+            self.lm_head = LossHead(head.weight, blueprint.compute_dtype, blueprint.fast_paths, head.bias)
+            self.set_part("head", HeadInput(self.architecture.vocab, blueprint.compute_dtype))
         self.fast_paths = set(blueprint.fast_paths)
-        self.kernel: Kernel = (
-            flash_kernel if {"flash_attention", "flash_attention_3"} & self.fast_paths else plain_kernel
-        )
+        has_flash = {"flash_attention", "flash_attention_3"} & self.fast_paths
+        self.kernel: Kernel = flash_where_it_serves if has_flash else plain_kernel
+        self.is_packed = self.architecture.packing != "single"
         self.autocast = blueprint.layout.precision.is_mixed
         self.compute_dtype = blueprint.compute_dtype
         self.balancing_loss = blueprint.config.model.balancing_loss
@@ -40,53 +53,70 @@ class PackedModel(nn.Module):
 
         A pipeline stage takes or returns hidden states instead.
         """
-        inputs = {"input_ids": batch.tokens} if hidden is None else {"inputs_embeds": hidden}
-        balancing = {"output_router_logits": True} if self.balancing_loss and self.training else {}
+        balances = self.balancing_loss and self.training
         with torch.autocast(batch.tokens.device.type, self.compute_dtype, self.autocast, cache_enabled=False):
-            output = self.part("decoder")(
-                **inputs, **balancing, position_ids=batch.positions, use_cache=False, batch=batch, kernel=self.kernel
-            )
-            if self.lm_head is None:
-                return output.last_hidden_state
-            rows = take_rows(output.last_hidden_state.squeeze(0), batch.label_rows)
-            loss = self.lm_head(rows, batch.labels, batch.label_weights)
+            output = self._run_stock(batch, hidden, {"output_router_logits": True} if balances else {})
+            if not self.architecture.has_plain_head:
+                loss = weighted_losses(output.logits.squeeze(0)[batch.label_rows], batch.labels, batch.label_weights)
+            elif self.lm_head is None:
+                return self.part("head").take()
+            else:
+                self.lm_head.bend = self.lm_head.bend or self.part("head").bend_of(output.logits)
+                rows = take_rows(self.part("head").take().squeeze(0), batch.label_rows)
+                loss = self.lm_head(rows, batch.labels, batch.label_weights)
         if not torch.is_grad_enabled():
             sums = loss.new_zeros(batch.step_sequences, dtype=torch.float64)
             return sums.index_add_(0, batch.label_sequences, loss.double())
-        return loss + self._balancing_gradient(output.router_logits, batch) if balancing else loss
+        if balances:  # zero in value, so that the reported loss stays the cross-entropy
+            return loss + (output.aux_loss - output.aux_loss.detach()) * self.balancing_loss * (batch.labels >= 0).sum()
+        return loss
 
     def part(self, name: str) -> Any:
         """By its name in `ModulePaths`."""
-        return attrgetter(getattr(self.architecture.paths, name))(self)
+        path = getattr(self.architecture.paths, name)
+        return attrgetter(path)(self.stock) if path or name != "decoder" else self.stock
 
     def set_part(self, name: str, module: nn.Module | None) -> None:
         parent, _, child = getattr(self.architecture.paths, name).rpartition(".")
-        setattr(self.get_submodule(parent), child, module)
+        setattr(self.stock.get_submodule(parent), child, module)
 
     def own_layers(self) -> dict[int, nn.Module]:
         """By number. A pipeline stage has only some."""
         layers = enumerate(self.part("layers"))
-        return {number: layer for number, layer in layers if hasattr(layer, self.architecture.paths.attention)}
+        return {number: layer for number, layer in layers if not isinstance(layer, OtherStagesLayer)}
 
     def tie(self) -> None:
         """Moving or splitting a shared parameter makes two of it, so this is called after each."""
-        if self.config.tie_word_embeddings and self.lm_head and self.part("embedding"):
-            self.lm_head.weight = self.part("embedding").weight
+        places = {self._stock_name(name): name for name, _ in self.named_parameters(remove_duplicate=False)}
+        for second, first in self.architecture.ties.items():
+            if first in places and second in places:
+                owner, _, attribute = places[second].rpartition(".")
+                setattr(self.get_submodule(owner), attribute, self.get_parameter(places[first]))
 
     def stock_parameters(self) -> dict[str, nn.Parameter]:
         """The parameters by their Hugging Face names. A tied head goes by the embedding's."""
-        tied = {HEAD: self.architecture.paths.embedding_weight} if self.config.tie_word_embeddings else {}
-        return {
-            tied.get(name, name).replace(".base_layer.", ".").replace(".default.", "."): parameter
-            for name, parameter in self.named_parameters()
-        }
+        named = ((self._stock_name(name), parameter) for name, parameter in self.named_parameters())
+        return {self.architecture.ties.get(name, name): parameter for name, parameter in named}
 
     def trained_parameters(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.stock_parameters().items() if parameter.requires_grad}
 
-    def _balancing_gradient(self, router_logits: tuple[Tensor, ...], batch: Batch) -> Tensor:
-        """Zero in value, so that the reported loss stays the cross-entropy."""
-        from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+    def saved_buffers(self) -> dict[str, Tensor]:
+        return {name: self.stock.get_buffer(name) for name in saved_buffers(self.stock)}
 
-        loss = load_balancing_loss_func(router_logits, self.config.num_local_experts, self.config.num_experts_per_tok)
-        return (loss - loss.detach()) * self.balancing_loss * (batch.labels >= 0).sum()
+    def _run_stock(self, batch: Batch, hidden: Tensor | None, options: dict[str, Any]) -> Any:
+        options |= {"input_ids": batch.tokens} if hidden is None else {"inputs_embeds": hidden}
+        if self.is_packed:
+            options |= {"position_ids": batch.positions, "batch": batch, "kernel": self.kernel}
+        else:
+            assert len(batch.key_lengths) == 1, "stock attention would let sequences see each other"
+        with mixing(batch), ExitStack() as hooks:
+            if hidden is not None:  # past whatever the model does to its embeddings
+                first = self.part("layers")[0]
+                hooks.enter_context(first.register_forward_pre_hook(lambda _, args: (hidden, *args[1:])))
+            return self.stock(**options, use_cache=False)
+
+    def _stock_name(self, name: str) -> str:
+        root, _, rest = name.partition(".")
+        name = rest if root == "stock" else f"{self.architecture.paths.head}.{rest}"
+        return name.replace(".base_layer.", ".").replace(".default.", ".").replace(":", ".")

@@ -1,4 +1,4 @@
-"""Frozen linear layers in 4 bits, in bitsandbytes' format, and FP8 weights as floats.
+"""Frozen linear layers in 4 bits, in bitsandbytes' format, and FP8 and MXFP4 weights as floats.
 
 A 4-bit weight is two tensors of bytes with a row for each block of values: its codes, and its fp32 scale. FSDP shards
 them like any parameter, and so gives each rank whole blocks.
@@ -76,10 +76,23 @@ def scaled(weight: Tensor, scales: Tensor, block: tuple[int, ...]) -> Tensor:
     return values
 
 
+def from_mxfp4(codes: Tensor, exponents: Tensor) -> Tensor:
+    """Experts' matrices as [experts, inputs, outputs], in bf16, which holds each value exactly."""
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.bfloat16)
+    levels = torch.cat([magnitudes, -magnitudes])
+    pairs = torch.cartesian_prod(levels, levels).flip(1)  # a byte's low half comes first
+    experts, outputs, blocks, width = codes.shape
+    values = torch.empty(experts, 2 * blocks * width, outputs, dtype=torch.bfloat16)
+    for matrix, own_codes, own_exponents in zip(values, codes, exponents, strict=True):
+        scales = torch.exp2(own_exponents.float() - 127)[..., None]
+        matrix.copy_((pairs[own_codes.int()].flatten(2) * scales).flatten(1).T)
+    return values
+
+
 class QuantisedLinear(nn.Module):
-    def __init__(self, original: nn.Linear, dtype: torch.dtype, form: FourBit, fused: bool) -> None:
+    def __init__(self, original: Any, dtype: torch.dtype, form: FourBit, fused: bool, is_transposed: bool) -> None:
         super().__init__()
-        self.shape, self.compute_dtype = [original.out_features, original.in_features], dtype
+        self.shape, self.compute_dtype, self.is_transposed = list(original.weight.shape), dtype, is_transposed
         self.kind, self.block, self.fused = *form, fused
         blocks = math.ceil(math.prod(self.shape) / form.block)
         self.weight, self.scales = (
@@ -90,7 +103,7 @@ class QuantisedLinear(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         settings = self.shape, self.kind, self.block, self.fused
-        output = _product(inputs.to(self.compute_dtype), self.weight, self.scales, *settings, True)
+        output = _product(inputs.to(self.compute_dtype), self.weight, self.scales, *settings, not self.is_transposed)
         return output if self.bias is None else output + self.bias
 
 
@@ -111,11 +124,11 @@ def _(inputs: Tensor, codes: Tensor, scales: Tensor, shape: list[int], *settings
 
 def _keep_weight(ctx: Any, inputs: tuple, output: Tensor) -> None:
     ctx.save_for_backward(*inputs[1:3])
-    ctx.settings = inputs[3:-1]
+    ctx.settings = *inputs[3:-1], not inputs[-1]
 
 
 def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return _product(grad, *ctx.saved_tensors, *ctx.settings, False), *[None] * 7
+    return _product(grad, *ctx.saved_tensors, *ctx.settings), *[None] * 7
 
 
 _product.register_autograd(_product_backward, setup_context=_keep_weight)

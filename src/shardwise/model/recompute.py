@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts, noop_context_fn
 
 from shardwise.compat import is_compiling
 from shardwise.model.blueprint import Blueprint
+from shardwise.model.mixers import current_batch, mixing
 from shardwise.model.packed import PackedModel
 
 _PRODUCTS = ("mm", "addmm", "_linear_pointwise", "quantised_product")
@@ -29,14 +30,27 @@ def enable_recomputation(model: PackedModel, blueprint: Blueprint) -> None:
     if layout.checkpointing == "selective":
         options["context_fn"] = partial(_contexts, method.rank if method.adapters else 0)
         model.kernel = partial(_keeping, model.kernel)
-        kept = model.architecture.layer.kept_projections(layout.tensor)
-        for path, projection in model.architecture.projections.items():
-            if projection in kept:
-                module: Any = model.get_submodule(path)
+        for path, layer in model.architecture.named_layers().items():
+            for projection in layer.kept_projections(layout.tensor):
+                module: Any = model.stock.get_submodule(f"{path}.{projection.path}")
                 base = getattr(module, "base_layer", module)  # an adapter's products are nearly free to repeat
                 base.__class__ = _keeping_class(base.__class__)
+    if model.architecture.has_mixers:
+        options["context_fn"] = partial(_with_this_batch, options.get("context_fn", noop_context_fn))
     decoder.activation_checkpointing_enable(options)
     decoder.disable_input_require_grads()  # only reentrant checkpointing needs it
+
+
+def _with_this_batch(contexts: Callable[[], Any]) -> Any:
+    """In a pipeline, other micro-batches begin before this one is recomputed."""
+    (forward, recompute), batch = contexts(), current_batch.get()
+
+    @contextmanager
+    def both() -> Iterator[None]:
+        with recompute, mixing(batch):
+            yield
+
+    return forward, both()
 
 
 def _contexts(adapter_rank: int) -> Any:

@@ -13,7 +13,10 @@ from torch import Tensor
 
 from shardwise.stored.tensors import read_header
 
-_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+_DTYPE_NAMES = {
+    **{torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16", torch.bool: "BOOL"},
+    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"},
+}
 
 
 class TensorFiles(Mapping[str, Tensor]):
@@ -45,17 +48,21 @@ def is_finite(tensor: Tensor) -> bool:
 
 
 def write_tensors(
-    path: Path, shapes: Mapping[str, tuple[int, ...]], dtype: torch.dtype, tensors: Iterable[Tensor]
+    path: Path,
+    shapes: Mapping[str, tuple[int, ...]],
+    dtype: torch.dtype,
+    tensors: Iterable[Tensor],
+    other_dtypes: Mapping[str, torch.dtype] | None = None,
 ) -> str:
     """Writes `tensors`, which come in the order of `shapes`, and returns the file's SHA-256.
 
     The safetensors library would need all of them in memory at once.
     """
     header: dict[str, dict] = {"__metadata__": {"format": "pt"}}
-    offset = 0
+    offset, dtypes = 0, dict.fromkeys(shapes, dtype) | dict(other_dtypes or {})
     for name, shape in shapes.items():
-        end = offset + math.prod(shape) * dtype.itemsize
-        header[name] = {"dtype": _DTYPE_NAMES[dtype], "shape": shape, "data_offsets": [offset, end]}
+        end = offset + math.prod(shape) * dtypes[name].itemsize
+        header[name] = {"dtype": _DTYPE_NAMES[dtypes[name]], "shape": shape, "data_offsets": [offset, end]}
         offset = end
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -66,7 +73,7 @@ def write_tensors(
         for (name, shape), tensor in zip(shapes.items(), tensors, strict=True):
             if tuple(tensor.shape) != shape:
                 raise ValueError(f"{name} has shape {tuple(tensor.shape)}, not {shape}")
-            raw = tensor.to(dtype).reshape(-1).view(torch.uint8).numpy().data
+            raw = tensor.to(dtypes[name]).contiguous().view(-1).view(torch.uint8).numpy().data
             digest.update(raw)
             file.write(raw)
         file.flush()

@@ -5,12 +5,13 @@
 
 from shardwise.planner.placement import Placement
 from shardwise.spec.architecture import Projection
-from shardwise.spec.tables import FP32_BYTES
+from shardwise.spec.tables import ATTENTION_BLOCK, FLASH_HEAD_SIZES, FP32_BYTES
 
 _MASK_BYTES = 1  # of dropout on a GPU; a CPU keeps its mask as numbers
 # Tensors of the MLP's width: the gate's output, its activation and the up projection's output.
 _MLP_TENSORS, _COMPILED_MLP_TENSORS = 3, 2
 _MLP_GRADIENTS = 3  # that are alive at once
+_SCORE_TENSORS = 4  # in fp32, in the backward pass of attention that is written out
 
 
 def hidden_state_bytes(placement: Placement) -> float:
@@ -25,7 +26,7 @@ def gathered_bytes(placement: Placement) -> float:
 
 def keeps_norm_inputs(placement: Placement) -> bool:
     """Whether a norm keeps its input as it is, rather than an fp32 copy."""
-    return placement.layout.compiled or placement.has_fused_kernels
+    return placement.layout.compiled or placement.has_fused_norms
 
 
 def norm_bytes(placement: Placement) -> float:
@@ -39,7 +40,25 @@ def norm_bytes(placement: Placement) -> float:
 def layer_bytes(placement: Placement, expansion: float) -> float:
     """Without checkpointing."""
     adapters = placement.compute_bytes * placement.method.rank * len(placement.adapted)
-    return _attention_bytes(placement, expansion) + _mlp_bytes(placement) + adapters
+    layer, whole = placement.layer, placement.residual_width
+    # The compiler keeps attention's 16-bit result for the second norm, and adds it to the residual stream again.
+    second_norm = placement.compute_bytes if placement.layout.compiled else norm_bytes(placement)
+    norms = whole * (norm_bytes(placement) + max(0, layer.norms - 1) * second_norm)
+    mixers = layer.mixer_bytes.get(placement.compute_bytes, 0) * expansion
+    return norms + _attention_bytes(placement, expansion) + mixers + _mlp_bytes(placement) + adapters
+
+
+def score_bytes(placement: Placement, longest: int) -> float:
+    """For each token whose scores are written out, while a layer's backward pass has them."""
+    heads = placement.layer.heads / placement.attention_split / placement.layout.context
+    return _SCORE_TENSORS * FP32_BYTES * heads * longest
+
+
+def scored_rows(placement: Placement, longest: int) -> int:
+    """The tokens whose scores exist at once: none, where a fused kernel serves."""
+    if placement.model.packing == "single":
+        return longest if placement.model.stock_attention == "eager" else 0
+    return min(longest, ATTENTION_BLOCK) if placement.layer.has_cap_or_sinks else 0
 
 
 def kept_bytes(placement: Placement, expansion: float) -> float:
@@ -48,7 +67,7 @@ def kept_bytes(placement: Placement, expansion: float) -> float:
         return layer_bytes(placement, expansion)
     if placement.layout.checkpointing == "full":
         return hidden_state_bytes(placement)
-    attention_and_products = placement.model.layer.query_width + sum(each.outputs for each in placement.kept_products)
+    attention_and_products = placement.layer.query_width + sum(each.outputs for each in placement.kept_products)
     return hidden_state_bytes(placement) + placement.compute_bytes * attention_and_products / placement.layout.tensor
 
 
@@ -62,40 +81,41 @@ def backward_bytes(placement: Placement) -> float:
     else:
         tensors = 1
     # Under tensor parallelism the first to come, the output's gradient for all tokens, can be wider still.
-    gathered = 0 if placement.model.layer.experts else gathered_bytes(placement) + one_tensor
+    gathered = 0 if placement.layer.experts else gathered_bytes(placement) + one_tensor
     return max(tensors * one_tensor, gathered) + hidden_state_bytes(placement)
 
 
 def _attention_bytes(placement: Placement, expansion: float) -> float:
-    layer, layout = placement.model.layer, placement.layout
-    whole = placement.residual_width * norm_bytes(placement)
-    whole += layer.hidden * _input_bytes(placement, placement.projections("attention", ending=False))
+    layer, layout = placement.layer, placement.layout
+    if not layer.heads:
+        return 0
+    whole = layer.hidden * _input_bytes(placement, placement.projections("attention", ending=False))
+    has_flash = placement.has_flash_attention and layer.head_dim in FLASH_HEAD_SIZES
 
     queries_and_output, keys_and_values = 2 * layer.query_width, 2 * layer.key_width * expansion
-    if not placement.has_flash_attention and not placement.on_cpu:  # that kernel wants a key head for each query head
+    if not has_flash and not placement.on_cpu:  # that kernel wants a key head for each query head
         keys_and_values = 2 * layer.query_width * expansion
     log_sums = FP32_BYTES * layer.heads
     split = placement.compute_bytes * (queries_and_output + keys_and_values) + log_sums
     if layer.qk_norm:
         split += (layer.query_width + layer.key_width) * norm_bytes(placement)
     # A single kernel's output is the next product's input. Otherwise it is copied on the way.
-    is_single_kernel = placement.has_flash_attention or layout.compiled
+    is_single_kernel = has_flash or layout.compiled
     if not is_single_kernel or layout.context > 1 or placement.method.dropout:
         split += layer.query_width * _input_bytes(placement, placement.projections("attention", ending=True))
-    return whole + split / layout.tensor
+    return whole + split / placement.attention_split
 
 
 def _mlp_bytes(placement: Placement) -> float:
-    layer, compiled = placement.model.layer, placement.layout.compiled
-    # The compiler keeps attention's 16-bit result, and adds it to the residual stream again.
-    whole = placement.residual_width * (placement.compute_bytes if compiled else norm_bytes(placement))
+    layer, compiled = placement.layer, placement.layout.compiled
+    whole = 0.0
     if layer.experts:
         outputs = layer.active_experts  # each expert's, before weighting
         inputs = (
             0 if placement.adapters else layer.active_experts + 1
         )  # each expert's copy of the token, and the router's
         whole += placement.residual_width * placement.compute_bytes * (outputs + inputs)
-    else:
+    if layer.intermediate:
         whole += layer.hidden * _input_bytes(placement, placement.projections("mlp", ending=False))
     gating = (_COMPILED_MLP_TENSORS if compiled else _MLP_TENSORS) * placement.compute_bytes
     return whole + placement.mlp_width * (gating + _input_bytes(placement, placement.projections("mlp", ending=True)))

@@ -7,9 +7,10 @@ from typing import Any
 from shardwise.config import Config
 from shardwise.config.rules import conflict
 from shardwise.planner.candidate import Candidate
-from shardwise.planner.limits import divisors, shares_prefixes
+from shardwise.planner.limits import divisors, layout_dependence, shares_prefixes
 from shardwise.planner.search import any_fits
 from shardwise.planner.workload import Workload
+from shardwise.spec.architecture import Architecture
 from shardwise.spec.tables import METHODS
 from shardwise.units import GIB, format_estimate
 
@@ -46,6 +47,36 @@ def summary(candidate: Candidate, steps: int | None) -> str:
         return f"{line}."
     line += f", {candidate.tokens_per_s_per_device:,.0f} tokens/s a device"
     return f"{line}, {format_estimate(steps * candidate.seconds)}." if steps else f"{line}."
+
+
+def packing(config: Config, model: Architecture) -> str:
+    """How sequences go through the model, and why."""
+    twin, reason = "a shrunken twin matches the stock model", model.packing_reason
+    if model.packing == "single":
+        return f"Sequences run one at a time, with stock {model.stock_attention} attention: {reason}."
+    if model.packing == "packed":
+        return f"Sequences are packed, without sharing prefixes: {reason}."
+    if shares_prefixes(config, model):
+        return f"Sequences are packed, with shared prefixes: that way {twin}."
+    cause = " and ".join(layout_dependence(config, model)) or "compute.share_prefixes=false"
+    return f"Sequences are packed: that way {twin}. The run uses {cause}, so prefixes are not shared."
+
+
+def caveats(model: Architecture) -> list[str]:
+    """What is left out of a model, and where the predictions for it have nothing to go by."""
+    found = [f"Only the text part is loaded and counted, and not {', '.join(model.towers)}."] if model.towers else []
+    if frozen := sorted(model.frozen):
+        found.append(f"{len(frozen)} tensors get no gradient from text and stay as they are, such as {frozen[0]}.")
+    uncalibrated = {
+        "recurrent or convolution layers": model.has_mixers,
+        "attention with a cap or sinks": any(kind.has_cap_or_sinks for kind in model.kinds),
+        "latent attention": any(kind.has_latent_attention for kind in model.kinds),
+        "experts": model.has_experts,
+        "one sequence at a time": model.packing == "single",
+    }
+    if names := [name for name, applies in uncalibrated.items() if applies]:
+        found.append(f"Predictions are not calibrated against any GPU run for {' or '.join(names)}.")
+    return found
 
 
 def limit(candidate: Candidate) -> str:

@@ -84,7 +84,7 @@ def _fsdp(placement: Placement, stage: Stage) -> Buffers:
     if layout.strategy.stage == 3:  # the open layer, while the next one's gather is under way
         after_forward, at_top, at_next = 0.0, layer + gathering, layer + gathering
     else:  # each layer stays gathered until its backward pass
-        after_forward = at_top = stage.layers * layer
+        after_forward = at_top = stage.layers * placement.mean(lambda kind: kind.layer_bytes)
         at_next = at_top - layer
     # A layer's reduction has its own input, which lives until the next layer's begins or the chunk ends.
     reducing = 0 if layout.is_interleaved else placement.layer_trained * placement.master_bytes
@@ -178,7 +178,7 @@ def _zero_3(placement: Placement, stage: Stage) -> Buffers:
         zero_bucket(placement.model),
     )
     held = bucket * master
-    piece = max(bucket, placement.model.layer.largest_parameter)
+    piece = max(bucket, placement.layer.largest_parameter)
     gathered = 2 * piece * compute  # what is in use, and what is fetched ahead
     gradient_bytes = 0 if placement.adapters else compute + master  # with its copy for the reduction
     backward = held + gathered + piece * gradient_bytes + _tied_gradient(placement)

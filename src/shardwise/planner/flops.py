@@ -36,8 +36,9 @@ def attended_pairs(model: Architecture, length: int) -> float:
     def causal(tokens: int) -> float:
         return tokens * (tokens + 1) / 2
 
-    unseen = sum(layers * causal(max(0, length - window)) for window, layers in model.windows.items() if window)
-    return causal(length) - unseen / model.depth
+    widths = model.attention_widths
+    unseen = sum(width * causal(max(0, length - window)) for window, width in widths.items() if window)
+    return causal(length) - unseen / (widths.total() or 1)
 
 
 def group_work(model: Architecture, group: Group, share: bool) -> Work:
@@ -50,10 +51,11 @@ def needed_flops(model: Architecture, method: MethodSettings, work: Work) -> flo
     """Each product is done forward, again for its input's gradient and, unless it is frozen, for its own."""
     trained, frozen = 3, 2
     per_weight = PRODUCT_FLOPS * (frozen if method.adapters else trained)
-    layer = per_weight * model.layer.active_weights + trained * PRODUCT_FLOPS * model.layer.adapter_parameters(method)
-    attention = trained * ATTENTION_FLOPS * model.layer.query_width
+    adapters = sum(share * kind.active_adapter_weights(method) for kind, share in model.mixture_of_layers) * model.depth
+    layers = per_weight * model.active_layer_weights + trained * PRODUCT_FLOPS * adapters
+    attention = trained * ATTENTION_FLOPS * model.attention_widths.total()
     head = per_weight * model.embedding_parameters
-    return model.depth * (layer * work.rows + attention * work.pairs) + head * work.labels
+    return layers * work.rows + attention * work.pairs + head * work.labels
 
 
 def step_flops(model: Architecture, method: MethodSettings, groups: Iterable[Group], share: bool) -> float:

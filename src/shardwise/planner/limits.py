@@ -12,7 +12,17 @@ from shardwise.spec.tables import PRECISIONS, STRATEGIES, StrategySpec
 # What keeps a layer from being one graph: when it applies, and why.
 COMPILE_OBSTACLES: dict[str, tuple[Callable[[StrategySpec, Architecture], object], str]] = {
     "strategy=zero3": (lambda strategy, _: not strategy.compiles, "it gathers weights all through a layer"),
-    "a model with experts": (lambda _, model: model.layer.experts, "the shapes in a layer depend on the routing"),
+    "a model with experts": (lambda _, model: model.has_experts, "the shapes in a layer depend on the routing"),
+    "recurrent or convolution layers": (lambda _, model: model.has_mixers, "each sequence goes through them alone"),
+    "attention with a cap or sinks": (
+        lambda _, model: any(kind.has_cap_or_sinks for kind in model.kinds),
+        "it goes block by block",
+    ),
+    "one sequence at a time": (lambda _, model: model.packing == "single", "stock masks differ from one to the next"),
+    "layers that share more than hidden states": (
+        lambda _, model: "compile" in model.obstacles,
+        "a layer is compiled alone",
+    ),
     "attention dropout": (lambda _, model: model.dropout, "it needs the plain kernel, which cannot repeat its masks"),
 }
 
@@ -25,6 +35,8 @@ def layout_of(config: Config, model: Architecture) -> Layout:
         "parallel.schedule": "1f1b" if schedule == "auto" else schedule,
         "compute.share_prefixes": shares_prefixes(config, model),
         "compute.compile": compiles(config, STRATEGIES[config.strategy.name], model),
+        "compute.fused_loss": config.compute.fused_loss and model.has_plain_head,
+        **({"compute.micro_tokens": 1} if model.packing == "single" else {}),  # a sequence over the budget goes alone
     }
     return Layout.from_settings(config.settings() | settled)
 
@@ -52,7 +64,7 @@ def layout_dependence(config: Config, model: Architecture) -> list[str]:
 
 def shares_prefixes(config: Config, model: Architecture) -> bool:
     """Only where that cannot change the result."""
-    return config.compute.share_prefixes and not layout_dependence(config, model)
+    return config.compute.share_prefixes and model.packing == "shared" and not layout_dependence(config, model)
 
 
 def divisors(number: int) -> list[int]:
@@ -60,21 +72,43 @@ def divisors(number: int) -> list[int]:
 
 
 def tensor_degrees(model: Architecture) -> list[int]:
-    layer = model.layer
-    return divisors(math.gcd(layer.heads, layer.kv_heads, 0 if layer.experts else layer.intermediate))
+    if "tensor" in model.obstacles:
+        return [1]
+    heads = [count for kind in model.kinds for count in (kind.heads, kind.kv_heads)]
+    widths = [getattr(each, each.split) for kind in model.kinds for each in kind.projections if each.split]
+    return divisors(math.gcd(*heads, *widths))
 
 
 def context_degrees(model: Architecture, tensor: int) -> list[int]:
-    return divisors(model.layer.heads // tensor)
+    return [1] if "context" in model.obstacles else divisors(math.gcd(*(kind.heads for kind in model.kinds)) // tensor)
+
+
+def most_stages(model: Architecture) -> int:
+    return 1 if "pipeline" in model.obstacles else model.depth
+
+
+def checkpointing_modes(model: Architecture) -> tuple[str, ...]:
+    """Leanest first."""
+    return tuple(mode for mode in ("full", "selective", "none") if mode not in model.obstacles)
 
 
 def check_degrees(config: Config, model: Architecture) -> None:
     tensor, context, pipeline = config.parallel.degrees.values()
-    layer, devices_per_replica = model.layer, config.parallel.devices_per_replica
+    layer, devices_per_replica = max(model.kinds, key=lambda kind: kind.heads), config.parallel.devices_per_replica
+    asked = {axis: f"parallel.{axis}={degree}" for axis, degree in config.parallel.degrees.items() if degree > 1}
+    mode = config.compute.gradient_checkpointing
+    asked[mode] = f"compute.gradient_checkpointing={mode}"
+    for feature, reason in model.obstacles.items():
+        if feature in asked and not (feature == "pipeline" and model.depth == 1):
+            raise UserError(
+                f"{asked[feature]} does not work with this {model.model_type} model: {reason}. "
+                "Leave it unset: DDP, ZeRO and FSDP work with every model."
+            )
     if tensor not in (valid := tensor_degrees(model)):
         raise UserError(
             f"parallel.tensor={tensor} does not divide the model's {layer.heads} heads, "
-            f"{layer.kv_heads} key-value heads and MLP width of {layer.intermediate}. Choose from {_listed(valid)}."
+            f"{layer.kv_heads} key-value heads and MLP width of {layer.intermediate or layer.expert_width}. "
+            f"Choose from {_listed(valid)}."
         )
     if context not in (valid := context_degrees(model, tensor)):
         raise UserError(

@@ -64,7 +64,7 @@ class _Step:
     def __init__(self, placement: Placement, stage: Stage, load: Load) -> None:
         self.placement, self.stage, self.layout = placement, stage, (layout := placement.layout)
         self.rows, self.labels = load.largest.rows / layout.context, load.largest.labels / layout.context
-        self.expansion = load.largest.keys / load.largest.rows
+        self.expansion, self.longest = load.largest.keys / load.largest.rows, load.longest
         self.accumulates = load.most_micro_batches > 1 or layout.is_interleaved
         self.in_flight = placement.timetable(load.most_micro_batches).in_flight(stage.index)
         self.trained = placement.trained(stage)
@@ -123,19 +123,26 @@ class _Step:
 
         # Activations. A layer's input is among what its first norm keeps, unless the norm had to cast it.
         hidden = rows * activations.hidden_state_bytes(placement)
-        kept = rows * activations.kept_bytes(placement, self.expansion)
+        kept = rows * placement.mean(lambda kind: activations.kept_bytes(kind, self.expansion))
+        kept += 0 if layout.recomputes else placement.mean(self._kept_score_bytes)
         uncast_input = (
             0 if placement.residual_bytes == FP32_BYTES or activations.keeps_norm_inputs(placement) else hidden
         )
-        open_layer = rows * (activations.layer_bytes(placement, self.expansion) + activations.backward_bytes(placement))
-        open_layer += uncast_input if layout.recomputes else 0
+        if layout.recomputes:
+            open_layer = max(map(self._recomputed_bytes, placement.kinds)) + uncast_input
+        else:
+            open_layer = kept + max(map(self._backward_bytes, placement.kinds))
         layers = stage.layers / placement.chunks_per_stage
         waiting = self._waiting_bytes(layers * kept + hidden + (0 if layout.recomputes else uncast_input), hidden)
         below_top = waiting + (math.ceil(layers) - 1) * kept
 
         # Under autocast the products keep a bf16 copy of their weights, as they keep their inputs.
         casts_weights = layout.has_plain_parameters and layout.precision.is_mixed
-        layer_cast = placement.compute_bytes * placement.layer_trained if casts_weights else 0
+        layer_cast = placement.compute_bytes * placement.mean_layer_trained if casts_weights else 0
+        if placement.layer.adapted_experts(placement.method):  # and experts a copy with their adapters added
+            layer_cast += placement.compute_bytes * placement.mean(
+                lambda kind: kind.layer.experts * kind.layer.expert_weights
+            )
         kept_cast = 0 if layout.recomputes else layer_cast
         casts_below = (stage.layers - 1) * kept_cast
         top, bottom = engine.top_layer + casts_below + layer_cast, engine.bottom_layer + layer_cast
@@ -144,13 +151,13 @@ class _Step:
         if stage.last:
             final_norm = rows * placement.residual_width * activations.norm_bytes(placement)
             unfused = _NORM_BACKWARD_TENSORS * FP32_BYTES * rows * placement.residual_width
-            norm_backward = _FUSED_NORM_BACKWARD_TENSORS * hidden if placement.has_fused_kernels else unfused
+            norm_backward = _FUSED_NORM_BACKWARD_TENSORS * hidden if placement.has_fused_norms else unfused
             gathered = rows * activations.gathered_bytes(placement)
             logits, head_buffers = self._loss_bytes()
             is_sharded = layout.uses_fsdp or (layout.strategy.is_deepspeed and layout.strategy.stage)
             head = 0 if placement.model.tied or is_sharded else placement.head_trained
 
-        layer, whole_pass = placement.layer_trained, below_top + kept + final_norm
+        layer, whole_pass = placement.mean_layer_trained, below_top + kept + final_norm
         all_but_one = head + (stage.layers - 1) * layer
         at_loss = engine.loss + head_buffers + casts_below + kept_cast
         return {
@@ -168,9 +175,24 @@ class _Step:
             "optimizer": phase(self.trained, 0, engine.optimizer),
         }
 
+    def _recomputed_bytes(self, kind: Placement) -> float:
+        whole_layer = self.rows * activations.layer_bytes(kind, self.expansion) + self._kept_score_bytes(kind)
+        return whole_layer + self._backward_bytes(kind)
+
+    def _backward_bytes(self, kind: Placement) -> float:
+        scores = activations.scored_rows(kind, self.longest) * activations.score_bytes(kind, self.longest)
+        adapted = kind.layer.largest_parameter * kind.compute_bytes if kind.layer.adapted_experts(kind.method) else 0
+        return max(self.rows * activations.backward_bytes(kind) + adapted, scores)
+
+    def _kept_score_bytes(self, kind: Placement) -> float:
+        """Stock eager attention keeps its weights, and their copy in the dtype of the values."""
+        is_stock = kind.model.packing == "single"
+        squares = kind.layer.heads * activations.scored_rows(kind, self.longest) ** 2 if is_stock else 0
+        return squares * (FP32_BYTES + (kind.compute_bytes if self.layout.precision.is_16_bit else 0))
+
     def _waiting_bytes(self, chunk: float, hidden: float) -> float:
         """What is alive all through a chunk's backward pass: the other chunks in flight, and its own ends."""
-        cosines_and_sines = 2 * self.rows * self.placement.model.layer.head_dim * self.placement.residual_bytes
+        cosines_and_sines = 2 * self.rows * self.placement.layer.head_dim * self.placement.residual_bytes
         output_and_gradient = 2 * hidden if not self.stage.last or self.layout.is_interleaved else 0
         return (self.in_flight - 1) * chunk + self.in_flight * cosines_and_sines + output_and_gradient
 

@@ -1,6 +1,7 @@
 """A model under a layout: what one device holds, and whom it talks to. The formulas for memory and speed read this."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -8,7 +9,7 @@ from shardwise.config import Config
 from shardwise.config.schema.hardware import Hardware
 from shardwise.config.schema.learning import Method
 from shardwise.planner.device import Device, DeviceGroup, device_rates, group_across_nodes
-from shardwise.spec.architecture import Architecture, Projection
+from shardwise.spec.architecture import Architecture, Layer, Projection
 from shardwise.spec.layout import Layout
 from shardwise.spec.tables import FP32_BYTES, NF4_BLOCK
 from shardwise.spec.timetable import Timetable, layers_per_stage
@@ -34,6 +35,7 @@ class Placement:
     model: Architecture
     method: Method
     hardware: Hardware
+    kind: int = 0  # the kind of layer that the counts of one layer are for: by default, the largest
 
     @classmethod
     def of(cls, config: Config, model: Architecture, layout: Layout) -> Self:
@@ -49,8 +51,12 @@ class Placement:
 
     @property
     def has_fused_kernels(self) -> bool:
-        """For the norms, and for adding to the head's gradient."""
+        """For adapters, and for adding to the head's gradient."""
         return not self.on_cpu
+
+    @property
+    def has_fused_norms(self) -> bool:
+        return self.has_fused_kernels and "fused_norm" not in self.model.obstacles
 
     @property
     def has_flash_attention(self) -> bool:
@@ -89,44 +95,65 @@ class Placement:
 
     @cached_property
     def mlp_width(self) -> float:
-        return self.model.layer.intermediate * self.model.layer.active_experts / self.layout.tensor
+        return (self.layer.intermediate + self.layer.expert_width * self.layer.active_experts) / self.layout.tensor
+
+    @cached_property
+    def attention_split(self) -> int:
+        """Where its projections are gathered, every rank has all the heads."""
+        return 1 if any(each.is_gathered for each in self.projections("attention", ending=True)) else self.layout.tensor
 
     # One layer.
 
     @cached_property
+    def layer(self) -> Layer:
+        return self.model.mixture_of_layers[self.kind][0]
+
+    @cached_property
+    def kinds(self) -> list["Placement"]:
+        return [
+            self if kind == self.kind else replace(self, kind=kind) for kind in range(len(self.model.mixture_of_layers))
+        ]
+
+    def mean(self, count: Callable[["Placement"], float]) -> float:
+        """Over the model's layers."""
+        return sum(
+            share * count(kind) for kind, (_, share) in zip(self.kinds, self.model.mixture_of_layers, strict=True)
+        )
+
+    @cached_property
     def adapted(self) -> list[Projection]:
-        return self.model.layer.adapted(self.method)
+        return self.layer.adapted(self.method)
 
     @cached_property
     def kept_products(self) -> list[Projection]:
         """Under selective checkpointing. The compiler sees that the backward pass has no use for the MLP's last."""
-        kept = self.model.layer.kept_projections(self.layout.tensor)
+        kept = self.layer.kept_projections(self.layout.tensor)
         return [each for each in kept if not (self.layout.compiled and each in self.projections("mlp", ending=True))]
 
     def projections(self, block: str, *, ending: bool) -> list[Projection]:
         """The one that ends a block, or those that share its input."""
-        return [each for each in self.model.layer.projections if (each.block, each.ends_block) == (block, ending)]
+        return [each for each in self.layer.projections if (each.block, each.ends_block) == (block, ending)]
 
     @cached_property
     def layer_active_weights(self) -> float:
-        return self.model.layer.active_weights / self.layout.tensor
+        return self.layer.active_weights / self.layout.tensor
 
     @cached_property
     def largest_layer_parameter(self) -> float:
-        return self.model.layer.largest_parameter / self._mlp_split
+        return self.layer.largest_parameter / (1 if self.layer.experts else self.layout.tensor)  # experts are not split
 
     @cached_property
     def layer_trained(self) -> float:
         """Its trained parameters."""
         if self.adapters:
-            return self.model.layer.adapter_parameters(self.method) / self.layout.tensor
+            return self.layer.adapter_parameters(self.method) / self.layout.tensor
         return self._layer_parameters
 
     @cached_property
     def layer_frozen_bytes(self) -> float:
         if not self.adapters:
             return 0
-        quantised = self.model.layer.projection_weights if self.method.spec.quantised else 0
+        quantised = self.layer.quantised_weights if self.method.spec.quantised else 0
         return (self._layer_parameters - quantised) * self.compute_bytes + quantised * _NF4_BYTES
 
     @cached_property
@@ -136,14 +163,15 @@ class Placement:
 
     @property
     def _layer_parameters(self) -> float:
-        layer = self.model.layer
-        others = layer.parameters - layer.projection_weights
-        return layer.projection_weights / self.layout.tensor + others / self._mlp_split
+        return self.layer.parameters - self.layer.split_weights * (1 - 1 / self.layout.tensor)
 
-    @property
-    def _mlp_split(self) -> int:
-        """Mixtral's tensor-parallel plan covers attention alone, so every device has all the experts."""
-        return 1 if self.model.layer.experts else self.layout.tensor
+    @cached_property
+    def mean_layer_trained(self) -> float:
+        return self.mean(lambda kind: kind.layer_trained)
+
+    @cached_property
+    def mean_layer_frozen_bytes(self) -> float:
+        return self.mean(lambda kind: kind.layer_frozen_bytes)
 
     # One stage.
 
@@ -157,21 +185,20 @@ class Placement:
         return 0 if self.adapters else self.head_parameters
 
     def outside_layers(self, stage: Stage) -> float:
-        """The parameters of the embedding, the final norm and the head, where the stage has them."""
-        embedding = self.head_parameters if stage.first else 0
-        if not stage.last:
-            return embedding
-        return self.head_parameters + self.model.hidden + (0 if self.model.tied else embedding)
+        """The parameters of the embedding and the head, where the stage has them, and the others in no layer."""
+        tables = 1 if self.model.tied else 2
+        others = self.model.outside_parameters - tables * self.model.embedding_parameters
+        return min(tables, stage.first + stage.last) * self.head_parameters + others
 
     def trained_outside_layers(self, stage: Stage) -> float:
         return 0 if self.adapters else self.outside_layers(stage)
 
     def trained(self, stage: Stage) -> float:
-        return stage.layers * self.layer_trained + self.trained_outside_layers(stage)
+        return stage.layers * self.mean_layer_trained + self.trained_outside_layers(stage)
 
     def frozen_bytes(self, stage: Stage) -> float:
         outside = self.outside_layers(stage) - self.trained_outside_layers(stage)
-        return stage.layers * self.layer_frozen_bytes + outside * self.compute_bytes
+        return stage.layers * self.mean_layer_frozen_bytes + outside * self.compute_bytes
 
     @cached_property
     def stages(self) -> list[Stage]:

@@ -11,7 +11,14 @@ from shardwise.config.rules import conflict
 from shardwise.errors import UserError
 from shardwise.hardware import installed
 from shardwise.planner.candidate import Candidate
-from shardwise.planner.limits import compiles, context_degrees, layout_of, tensor_degrees
+from shardwise.planner.limits import (
+    checkpointing_modes,
+    compiles,
+    context_degrees,
+    layout_of,
+    most_stages,
+    tensor_degrees,
+)
 from shardwise.planner.workload import Workload
 from shardwise.spec.architecture import Architecture
 from shardwise.spec.layout import AXES, Layout
@@ -82,7 +89,7 @@ def _best_further(
 
 def any_fits(config: Config, workload: Workload) -> bool:
     def leanest(layout: Layout) -> Candidate:
-        budget, checkpointing = next(_budgets(config, workload, layout)), _checkpointing(config)[0]
+        budget, checkpointing = next(_budgets(config, workload, layout)), _checkpointing(config, workload.model)[0]
         return Candidate.of(config, workload, replace(layout, micro_tokens=budget, checkpointing=checkpointing))
 
     return any(leanest(layout).fits for layout in itertools.chain(*_layouts(config, workload.model)))
@@ -153,7 +160,7 @@ def _open_meshes(config: Config, model: Architecture, start: Layout) -> Iterator
             and start.devices % tensor == 0
             and tensor in tensor_degrees(model)
             and context in context_degrees(model, tensor)
-            and pipeline <= model.depth
+            and pipeline <= most_stages(model)
         ):
             yield replace(start, tensor=tensor, context=context, pipeline=pipeline)
 
@@ -171,7 +178,7 @@ def _best_size(config: Config, workload: Workload, layout: Layout, below: float)
     best = leanest = None
     for budget in _budgets(config, workload, layout):
         tried = []
-        for mode in _checkpointing(config):
+        for mode in _checkpointing(config, workload.model):
             candidate = Candidate.of(config, workload, replace(layout, micro_tokens=budget, checkpointing=mode))
             if candidate.memory.peak < below:
                 tried.append(candidate)
@@ -185,14 +192,17 @@ def _best_size(config: Config, workload: Workload, layout: Layout, below: float)
     return best or leanest
 
 
-def _checkpointing(config: Config) -> tuple[str, ...]:
+def _checkpointing(config: Config, model: Architecture) -> tuple[str, ...]:
     """Leanest first."""
     asked = config.compute.gradient_checkpointing
-    return ("full", "selective", "none") if asked == "auto" else (asked,)
+    return checkpointing_modes(model) if asked == "auto" else (asked,)
 
 
 def _budgets(config: Config, workload: Workload, layout: Layout) -> Iterator[int]:
     """Doubling, until one holds a replica's whole step."""
+    if workload.model.packing == "single":
+        yield layout.micro_tokens
+        return
     if config.compute.micro_tokens != "auto":
         yield config.compute.micro_tokens
         return

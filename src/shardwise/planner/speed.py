@@ -26,7 +26,8 @@ _BOTH_PASSES_OF_ATTENTION = 3.5  # FlashAttention's backward pass repeats the sc
 
 # Counted from the stock layer's operators: kernels, and how often a tensor is read or written, or in how many bytes.
 _FORWARD_KERNELS, _ADAPTER_KERNELS = 45, 6
-_NORMS = 2  # in a layer
+_SCORE_BYTES = 40
+_BLOCKS = 2  # in a layer
 _READ_AND_WRITTEN = 2
 _ADDITION_TOUCHES = 3  # two terms and their sum
 _STOCK_NORM_FP32_BYTES, _STOCK_NORM_TOUCHES = 26, 5  # it works in fp32, one operation at a time
@@ -124,16 +125,28 @@ def _overlap(placement: Placement) -> float:
 
 
 def _layer_seconds(placement: Placement, work: Work) -> tuple[float, float]:
-    """Forward and backward through one layer, and its recomputation."""
-    layer, layout, device = placement.model.layer, placement.layout, placement.device
+    """Forward and backward through an average layer, and its recomputation."""
+    needed, repeated = zip(*(_kind_seconds(kind, work) for kind in placement.kinds), strict=True)
+    return placement.mean(lambda kind: needed[kind.kind]), placement.mean(lambda kind: repeated[kind.kind])
+
+
+def _kind_seconds(placement: Placement, work: Work) -> tuple[float, float]:
+    layer, layout, device = placement.layer, placement.layout, placement.device
     weight_bytes = placement.layer_bytes
     if placement.method.spec.quantised:
-        weight_bytes += _READ_AND_WRITTEN * placement.compute_bytes * layer.projection_weights / layout.tensor
+        weight_bytes += _READ_AND_WRITTEN * placement.compute_bytes * layer.quantised_weights / layout.tensor
     products = PRODUCT_FLOPS * placement.layer_active_weights * work.rows / device.matmul + weight_bytes / device.memory
-    attention = ATTENTION_FLOPS * layer.query_width / layout.tensor * work.pairs / (ATTENTION_SHARE * device.matmul)
+    attention = (
+        ATTENTION_FLOPS * layer.query_width / placement.attention_split * work.pairs / (ATTENTION_SHARE * device.matmul)
+    )
     elementwise = _elementwise_bytes(placement) * work.rows / device.memory
     if placement.adapters:
-        elementwise += PRODUCT_FLOPS * placement.layer_trained * work.rows / device.matmul
+        adapters = layer.active_adapter_weights(placement.method) / layout.tensor
+        elementwise += PRODUCT_FLOPS * adapters * work.rows / device.matmul
+    # What a mixer keeps it has also written and read. Written-out scores pass through memory too.
+    elementwise += _READ_AND_WRITTEN * layer.mixer_bytes.get(placement.compute_bytes, 0) * work.keys / device.memory
+    if layer.has_cap_or_sinks or (placement.model.packing == "single" and placement.model.stock_attention == "eager"):
+        attention += _SCORE_BYTES * layer.heads / placement.attention_split * work.pairs / device.memory
     needed = _product_passes(placement) * products + _BOTH_PASSES_OF_ATTENTION * attention + _BOTH_PASSES * elementwise
 
     kernels = (_FORWARD_KERNELS + _ADAPTER_KERNELS * len(placement.adapted)) * (
@@ -166,20 +179,20 @@ def _repeated_share(placement: Placement) -> float:
     }
     if placement.layout.checkpointing == "selective":
         spared.update(placement.kept_products)
-    return 1 - sum(each.weights for each in spared) / placement.model.layer.active_weights
+    return 1 - sum(each.weights for each in spared) / max(1, placement.layer.active_weights)
 
 
 def _elementwise_bytes(placement: Placement) -> float:
     """Read and written for one token outside the products: a third of both passes through one layer."""
-    layer, compute, residual = placement.model.layer, placement.compute_bytes, placement.residual_bytes
+    layer, compute, residual = placement.layer, placement.compute_bytes, placement.residual_bytes
+    is_fused = placement.has_fused_norms and not placement.layout.compiled
+    norm = _READ_AND_WRITTEN * residual if is_fused else _STOCK_NORM_FP32_BYTES + _STOCK_NORM_TOUCHES * compute
     if placement.has_fused_kernels and not placement.layout.compiled:
-        norm = _READ_AND_WRITTEN * residual
         adapter_input = adapter_output = _READ_AND_WRITTEN * compute
     else:
-        norm = _STOCK_NORM_FP32_BYTES + _STOCK_NORM_TOUCHES * compute
         adapter_input, adapter_output = _STOCK_ADAPTER_INPUT_BYTES, _STOCK_ADAPTER_OUTPUT_BYTES
     routing = _ROUTING_TOUCHES * compute * layer.active_experts if layer.experts else 0
-    between_blocks = placement.residual_width * (_NORMS * (norm + _ADDITION_TOUCHES * residual) + routing)
+    between_blocks = placement.residual_width * (layer.norms * norm + _BLOCKS * _ADDITION_TOUCHES * residual + routing)
     heads = (layer.query_width + layer.key_width) * (_ROTARY_TOUCHES * residual + (norm if layer.qk_norm else 0))
     adapters = sum(adapter_input * each.inputs + adapter_output * each.outputs for each in placement.adapted)
     total = (
@@ -213,7 +226,9 @@ def _accumulation_seconds(placement: Placement, stage: Stage, micro_batches: flo
     if (
         layout.tensor > 1 and not placement.adapters
     ):  # the gradient of a weight that is split by rows comes out transposed
-        row_wise = sum(each.weights for each in placement.model.layer.projections if each.ends_block)
+        row_wise = placement.mean(
+            lambda kind: sum(each.weights for each in kind.layer.projections if each.split == "inputs")
+        )
         traffic += _READ_AND_WRITTEN * compute * stage.layers * row_wise / layout.tensor
     return traffic / placement.device.memory
 
@@ -249,26 +264,29 @@ def _network_seconds(placement: Placement, stage: Stage) -> tuple[float, float]:
 
 def _partial_gradient_seconds(placement: Placement, stage: Stage) -> float:
     """The tensor group sums the gradients of what it does not split. Only the experts' are large."""
-    experts = (
-        0 if placement.adapters else stage.layers * placement.model.layer.experts * placement.model.layer.expert_weights
-    )
+    in_layer = placement.mean(lambda kind: kind.layer.experts * kind.layer.expert_weights)
+    experts = 0 if placement.adapters else stage.layers * in_layer
     return placement.tensor_group.all_reduce(experts * placement.master_bytes / placement.layout.shards)
 
 
 def _exchange_seconds(placement: Placement, stage: Stage, work: Work) -> float:
     """For one micro-batch. The next operation needs the result, so nothing hides it."""
-    layer, layout = placement.model.layer, placement.layout
+    layer, layout = placement.layer, placement.layout
     if layout.devices_per_replica == 1:
         return 0.0
     hidden = work.rows * layer.hidden * placement.compute_bytes
     queries_and_output, keys_and_values = 2 * layer.query_width, 2 * layer.key_width
     heads = work.rows * (queries_and_output + keys_and_values) * placement.compute_bytes / layout.tensor
     passes = _PASSES + 1 if layout.recomputes else _PASSES
-    split_blocks = len({each.block for each in layer.projections})  # experts are not split
+    split_blocks = len({each.block for each in layer.projections if each.split})  # experts are not split
     # A split block gathers and scatters once in each pass. Recomputation stops before the MLP's scatter.
     collectives = _GATHER_AND_SCATTER * split_blocks * passes - (1 if layout.recomputes and not layer.experts else 0)
     in_layer = collectives * placement.tensor_group.all_gather(hidden) + passes * placement.context_group.all_to_all(
         heads
+    )
+    columns = sum(each.outputs for each in layer.projections if each.is_gathered and each.split == "outputs")
+    in_layer += (
+        passes * placement.tensor_group.all_gather(work.rows * columns * placement.compute_bytes) if columns else 0
     )
     there_and_back = _PASSES * placement.pipeline_group.send(hidden / layout.tensor)
     return stage.layers * in_layer + placement.chunks_per_stage * there_and_back

@@ -28,6 +28,7 @@ class Load:
     micro_batches: float
     largest: Work  # the micro-batch that decides memory
     most_micro_batches: int
+    longest: int  # sequence
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,8 @@ class Workload:
         example = Work(length, length, length - 1, attended_pairs(self.model, length))
         each = math.ceil(self.train.batch_size / replicas)
         count = math.ceil(each / max(1, budget // length))
-        return Load(example * self.train.batch_size, example * each, count, example * math.ceil(each / count), count)
+        largest = example * math.ceil(each / count)
+        return Load(example * self.train.batch_size, example * each, count, largest, count, length)
 
 
 @lru_cache(maxsize=1024)
@@ -85,7 +87,8 @@ def _packed(workload: Workload, replicas: int, budget: int) -> Load:
     if sampled < steps.total:
         rows = max(workload.longest, min(budget, _UNSEEN_MARGIN * largest.rows))
         largest *= rows / largest.rows
-    return Load(total * (1 / sampled), busiest * (1 / sampled), sum(counts) / sampled, largest, max(counts))
+    averages = total * (1 / sampled), busiest * (1 / sampled), sum(counts) / sampled
+    return Load(*averages, largest, max(counts), workload.longest)
 
 
 def _widest(works: list[Work]) -> Work:

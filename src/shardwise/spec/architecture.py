@@ -1,17 +1,18 @@
-"""What a model is made of, layer by layer. The planner counts it, and the engines find its parts by it."""
+"""What a model is made of, layer by layer, and what it can do. `admission/` derives it from the stock model."""
 
 import math
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, Self
 
-from shardwise.spec.tables import ZERO_BUCKET, MethodSettings
+from shardwise.spec.tables import EXPERTS, LLAMA_TARGETS, ZERO_BUCKET, MethodSettings
 
-Shapes = dict[str, tuple[int, ...]]
-
-HEAD = "lm_head.weight"
+Shape = tuple[int, ...]
+Shapes = dict[str, Shape]
+Block = Literal["attention", "mixer", "mlp"]  # a mixer is recurrent or convolutional
+Packing = Literal["shared", "packed", "single"]  # best first
+Feature = Literal["tensor", "context", "pipeline", "full", "selective", "compile", "fused_norm", "balancing_loss"]
 
 
 @dataclass(frozen=True)
@@ -21,44 +22,64 @@ class ModulePaths:
     decoder: str = "model"
     embedding: str = "model.embed_tokens"
     layers: str = "model.layers"
-    norm: str = "model.norm"
-    rotary: str = "model.rotary_emb"
-    attention: str = "self_attn"  # within a layer
-    mlp: str = "mlp"
+    norm: str = "model.norm"  # the last one; empty if there is none
+    head: str = "lm_head"
 
     @property
     def embedding_weight(self) -> str:
         return f"{self.embedding}.weight"
 
+    @property
+    def head_weight(self) -> str:
+        return f"{self.head}.weight"
+
 
 @dataclass(frozen=True)
 class Projection:
-    """An `nn.Linear` in a layer."""
+    """A linear layer, or one of the matrices that each expert has."""
 
-    name: str
-    block: Literal["attention", "mlp"]
+    path: str  # within its layer
+    block: Block
     inputs: int
     outputs: int
-    bias: bool = False
-    ends_block: bool = False  # tensor parallelism splits it by rows, and the others by columns
+    ends_block: bool = False
+    is_transposed: bool = False  # stored as [inputs, outputs]
+    is_adaptable: bool = True
+    is_quantisable: bool = True  # only its own module reads the weight
+    split: Literal["inputs", "outputs"] | None = None  # by tensor parallelism
+    is_gathered: bool = False  # after the split, so what follows is done on every rank
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition(".")[2]
 
     @property
     def weights(self) -> int:
         return self.inputs * self.outputs
 
+    def is_named(self, target: str) -> bool:
+        return self.is_adaptable and f".{self.path}".endswith(f".{target}")
+
 
 @dataclass(frozen=True)
 class Layer:
     hidden: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    intermediate: int
-    projections: tuple[Projection, ...]  # in the order in which they run; experts are stacked tensors, and not here
+    shapes: Shapes = field(hash=False)  # of its parameters
+    projections: tuple[Projection, ...]  # in the order in which they run
+    frozen: tuple[str, ...] = ()  # parameters that text gives no gradient
+    norms: int = 2  # of the hidden state's width
+    heads: int = 0  # 0 for a layer without attention
+    kv_heads: int = 0
+    head_dim: int = 0
     window: int | None = None
     qk_norm: bool = False
-    experts: int = 0  # 0 for a dense layer
-    active_experts: int = 1
+    has_cap_or_sinks: bool = False
+    experts: int = 0
+    active_experts: int = 0
+    expert_matrices: tuple[Projection, ...] = ()
+    mixers: tuple[str, ...] = ()  # modules other than attention in which tokens meet
+    mixer_bytes: dict[int, float] = field(default_factory=dict, hash=False)  # kept for a token, by a number's bytes
+    irregular: tuple[str, ...] = ()  # modules that reach into their parts' weights, or do not always run them all
 
     @property
     def query_width(self) -> int:
@@ -68,133 +89,220 @@ class Layer:
     def key_width(self) -> int:
         return self.kv_heads * self.head_dim
 
-    @cached_property
-    def projection_weights(self) -> int:
-        return sum(projection.weights for projection in self.projections)
-
     @property
+    def has_latent_attention(self) -> bool:
+        """Queries or keys pass through a narrower projection first."""
+        return any(
+            each.block == "attention" and not each.ends_block and each.inputs != self.hidden
+            for each in self.projections
+        )
+
+    @cached_property
+    def intermediate(self) -> int:
+        """The width of the MLP, without any routed experts."""
+        return sum(each.inputs for each in self.projections if each.block == "mlp" and each.ends_block)
+
+    @cached_property
+    def expert_width(self) -> int:
+        return self.expert_matrices[-1].inputs if self.experts else 0
+
+    @cached_property
     def expert_weights(self) -> int:
-        """Of one expert's gate, up and down matrices."""
-        return 3 * self.hidden * self.intermediate
+        """Of one expert's matrices."""
+        return sum(matrix.weights for matrix in self.expert_matrices)
+
+    @cached_property
+    def quantised_weights(self) -> int:
+        """Those that QLoRA holds in 4 bits."""
+        return sum(each.weights for each in self.projections if each.is_quantisable)
+
+    @cached_property
+    def split_weights(self) -> int:
+        return sum(each.weights for each in self.projections if each.split)
 
     @cached_property
     def parameters(self) -> int:
-        return sum(map(math.prod, self.parameter_shapes(ModulePaths()).values()))
+        return sum(map(math.prod, self.shapes.values()))
 
-    @property
+    @cached_property
     def active_weights(self) -> int:
         """Those that multiply each token."""
-        routed = self.active_experts * self.expert_weights + self.experts * self.hidden if self.experts else 0
-        return self.projection_weights + routed
+        router = self.experts * self.hidden
+        return sum(each.weights for each in self.projections) + self.active_experts * self.expert_weights + router
 
-    @property
+    @cached_property
     def largest_parameter(self) -> int:
-        """Its elements. Experts stack their gate and up projections in one tensor."""
-        return self.hidden * max(self.query_width, self.intermediate * max(1, 2 * self.experts))
-
-    def parameter_shapes(self, paths: ModulePaths) -> Shapes:
-        shapes: Shapes = {}
-        for projection in self.projections:
-            module = f"{getattr(paths, projection.block)}.{projection.name}"
-            shapes[f"{module}.weight"] = (projection.outputs, projection.inputs)
-            if projection.bias:
-                shapes[f"{module}.bias"] = (projection.outputs,)
-        if self.qk_norm:
-            shapes |= {f"{paths.attention}.{norm}.weight": (self.head_dim,) for norm in ("q_norm", "k_norm")}
-        if self.experts:
-            shapes[f"{paths.mlp}.gate.weight"] = (self.experts, self.hidden)
-            shapes[f"{paths.mlp}.experts.gate_up_proj"] = (self.experts, 2 * self.intermediate, self.hidden)
-            shapes[f"{paths.mlp}.experts.down_proj"] = (self.experts, self.hidden, self.intermediate)
-        return shapes | {f"{norm}.weight": (self.hidden,) for norm in ("input_layernorm", "post_attention_layernorm")}
+        return max(map(math.prod, self.shapes.values()), default=0)
 
     def adapted(self, method: MethodSettings) -> list[Projection]:
-        """The projections that get adapters."""
-        return [projection for projection in self.projections if method.adapters and projection.name in method.targets]
+        """The projections that get adapters. All seven of Llama's names together stand for every model's own."""
+        if not method.adapters:
+            return []
+        if set(LLAMA_TARGETS) <= set(method.targets):
+            return [each for each in self.projections if each.is_adaptable]
+        return [each for each in self.projections if any(map(each.is_named, method.targets))]
+
+    def adapted_experts(self, method: MethodSettings) -> tuple[Projection, ...]:
+        return self.expert_matrices if method.adapters and EXPERTS in method.targets else ()
+
+    def adapter_shapes(self, method: MethodSettings) -> Shapes:
+        """The experts' adapters lie side by side, as in peft."""
+        ranks = dict.fromkeys(self.adapted(method), method.rank)
+        ranks |= dict.fromkeys(self.adapted_experts(method), method.rank * self.experts)
+        shapes: Shapes = {}
+        for projection, rank in ranks.items():
+            shapes[f"{projection.path}.lora_A.weight"] = (rank, projection.inputs)
+            shapes[f"{projection.path}.lora_B.weight"] = (projection.outputs, rank)
+        return shapes
 
     def adapter_parameters(self, method: MethodSettings) -> int:
-        return method.rank * sum(projection.inputs + projection.outputs for projection in self.adapted(method))
+        return self._adapter_weights(method, self.experts)
+
+    def active_adapter_weights(self, method: MethodSettings) -> int:
+        """Those that each token needs."""
+        return self._adapter_weights(method, self.active_experts)
 
     def kept_projections(self, tensor: int) -> list[Projection]:
         """Those whose product selective checkpointing keeps: every other one, of all but those split by rows."""
-        return [projection for projection in self.projections if tensor == 1 or not projection.ends_block][::2]
+        return [each for each in self.projections if tensor == 1 or each.split != "inputs"][::2]
 
-
-def stored_whole(name: str, shape: tuple[int, ...]) -> Shapes:
-    return {name: shape}
+    def _adapter_weights(self, method: MethodSettings, experts: int) -> int:
+        dense = sum(each.inputs + each.outputs for each in self.adapted(method))
+        routed = sum(each.inputs + each.outputs for each in self.adapted_experts(method))
+        return method.rank * (dense + experts * routed)
 
 
 @dataclass(frozen=True)
 class Architecture:
+    """Of the text part alone, where a model has others. Large fields are not hashed, for the search's sake."""
+
     model_type: str
     vocab: int
     hidden: int
-    layers: tuple[Layer, ...] = field(hash=False)  # hashing hundreds of them would slow the search down
-    tied: bool = False
-    dropout: bool = False  # in attention, or as noise on the router's input
+    kinds: tuple[Layer, ...] = field(hash=False)  # the distinct layers
+    order: tuple[int, ...] = field(hash=False)  # each layer's kind
+    outside: Shapes = field(hash=False)  # the parameters that are in no layer
+    paths: ModulePaths = field(default_factory=ModulePaths)
+    ties: dict[str, str] = field(default_factory=dict, hash=False)  # a parameter's second name, and its first
+    frozen_outside: tuple[str, ...] = ()
+    stored_names: dict[str, str] = field(default_factory=dict, hash=False)  # of the embedding and head, in the files
+    towers: tuple[str, ...] = ()  # modules for images or sound, which are not loaded
+    has_untrained_tensors: bool = False  # its files may hold some, which an export copies
+    dropout: bool = False  # or any other noise in training
     length_dependent_rope: bool = False
     positions: int | None = None  # the longest sequence that the model is made for
-    paths: ModulePaths = field(default_factory=ModulePaths)
-    # From a parameter's name and shape: the tensors in a Hugging Face file that, end to end, make it up.
-    stored_parts: Callable[[str, tuple[int, ...]], Shapes] = stored_whole
+    has_position_table: bool = False  # so that a longer one cannot run
+
+    # What its twin has shown.
+    packing: Packing = "shared"
+    packing_reason: str = ""  # why not the next better one
+    stock_attention: str = "eager"  # the quickest of transformers' own that is right
+    has_plain_head: bool = True  # a matrix, with at most a bias, a scale and a cap, so that ours can stand in
+    obstacles: dict[Feature, str] = field(default_factory=dict, hash=False)
+
+    @cached_property
+    def layers(self) -> tuple[Layer, ...]:
+        return tuple(self.kinds[kind] for kind in self.order)
 
     @property
     def depth(self) -> int:
-        return len(self.layers)
-
-    @property
-    def layer(self) -> Layer:
-        """The one that the planner counts. In the supported models, layers differ only in their windows."""
-        return self.layers[0]
+        return len(self.order)
 
     @cached_property
-    def windows(self) -> Counter[int | None]:
-        """How many layers have each."""
-        return Counter(layer.window for layer in self.layers)
+    def mixture_of_layers(self) -> list[tuple[Layer, float]]:
+        """The kinds that differ in more than their window, the largest first, each with its share of the layers."""
+        counts = Counter(replace(layer, window=None) for layer in self.layers)
+        return [(kind, counts[kind] / self.depth) for kind in sorted(counts, key=lambda kind: -kind.parameters)]
+
+    @cached_property
+    def attention_widths(self) -> Counter[int | None]:
+        """By window: the summed widths of the layers' queries."""
+        widths = Counter[int | None]()
+        for layer in self.layers:
+            widths[layer.window] += layer.query_width
+        return widths
+
+    @property
+    def has_experts(self) -> bool:
+        return any(kind.experts for kind in self.kinds)
+
+    @property
+    def has_mixers(self) -> bool:
+        return any(kind.mixers for kind in self.kinds)
+
+    @property
+    def tied(self) -> bool:
+        return self.paths.head_weight in self.ties
+
+    def untied(self) -> Self:
+        """With a head of its own."""
+        if not self.tied:
+            return self
+        head, ties = self.paths.head_weight, dict(self.ties)
+        return replace(self, outside=self.outside | {head: self.outside[ties.pop(head)]}, ties=ties)
+
+    def named_layers(self) -> dict[str, Layer]:
+        """By their modules' paths."""
+        return {f"{self.paths.layers}.{index}": layer for index, layer in enumerate(self.layers)}
 
     @property
     def parameter_shapes(self) -> Shapes:
         """Of the stock model, by name. A tied head goes by the embedding's."""
-        table, paths = (self.vocab, self.hidden), self.paths
-        layers = {
-            f"{paths.layers}.{index}.{name}": shape
-            for index, layer in enumerate(self.layers)
-            for name, shape in layer.parameter_shapes(paths).items()
-        }
-        head = {} if self.tied else {HEAD: table}
-        return {paths.embedding_weight: table, **layers, f"{paths.norm}.weight": (self.hidden,), **head}
+        layers = self.named_layers().items()
+        return self.outside | {f"{at}.{name}": shape for at, layer in layers for name, shape in layer.shapes.items()}
+
+    @property
+    def frozen(self) -> set[str]:
+        """The parameters that no method trains."""
+        layers = self.named_layers().items()
+        return {*self.frozen_outside, *(f"{at}.{name}" for at, layer in layers for name in layer.frozen)}
 
     @cached_property
     def projections(self) -> dict[str, Projection]:
         """Of all layers, by their modules' paths."""
+        return {f"{at}.{each.path}": each for at, layer in self.named_layers().items() for each in layer.projections}
+
+    def adapted(self, method: MethodSettings) -> dict[str, Projection]:
+        """Of all layers, with the experts' matrices, by their paths."""
         return {
-            f"{self.paths.layers}.{index}.{getattr(self.paths, projection.block)}.{projection.name}": projection
-            for index, layer in enumerate(self.layers)
-            for projection in layer.projections
+            f"{at}.{each.path}": each
+            for at, layer in self.named_layers().items()
+            for each in (*layer.adapted(method), *layer.adapted_experts(method))
         }
 
     def adapter_shapes(self, method: MethodSettings) -> Shapes:
-        shapes: Shapes = {}
-        for path, projection in self.projections.items():
-            if projection.name in method.targets:
-                shapes[f"{path}.lora_A.weight"] = (method.rank, projection.inputs)
-                shapes[f"{path}.lora_B.weight"] = (projection.outputs, method.rank)
-        return shapes
+        layers = self.named_layers().items()
+        return {f"{at}.{name}": shape for at, layer in layers for name, shape in layer.adapter_shapes(method).items()}
 
     @property
     def embedding_parameters(self) -> int:
         return self.vocab * self.hidden
 
     @cached_property
-    def parameters(self) -> int:
-        tables = self.embedding_parameters * (1 if self.tied else 2)
-        return sum(layer.parameters for layer in self.layers) + tables + self.hidden
+    def outside_parameters(self) -> int:
+        return sum(map(math.prod, self.outside.values()))
 
-    @property
+    @cached_property
+    def parameters(self) -> int:
+        return sum(layer.parameters for layer in self.layers) + self.outside_parameters
+
+    @cached_property
+    def active_layer_weights(self) -> int:
+        return sum(layer.active_weights for layer in self.layers)
+
+    @cached_property
     def largest_parameter(self) -> int:
-        return max(self.embedding_parameters, self.layer.largest_parameter)
+        return max(*map(math.prod, self.outside.values()), *(kind.largest_parameter for kind in self.kinds))
 
     def trainable_parameters(self, method: MethodSettings) -> int:
-        return self.depth * self.layer.adapter_parameters(method) if method.adapters else self.parameters
+        if method.adapters:
+            return sum(kind.adapter_parameters(method) * self.order.count(i) for i, kind in enumerate(self.kinds))
+        return self.parameters - self._frozen_parameters
+
+    @cached_property
+    def _frozen_parameters(self) -> int:
+        shapes = self.parameter_shapes
+        return sum(math.prod(shapes[name]) for name in self.frozen)
 
 
 def zero_bucket(model: Architecture) -> int:

@@ -110,7 +110,13 @@ METHODS = {
     )
 }
 
+# The default of `method.targets`. Runs record these names, so together they stand for any model's projections.
+LLAMA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+EXPERTS = "experts"  # a target
+
 # Sizes that the engines use and the planner counts.
+ATTENTION_BLOCK = 512  # queries whose scores exist at once, where no fused kernel serves
+FLASH_HEAD_SIZES = range(8, 257, 8)
 LOSS_CHUNK_LABELS = 1024  # whose logits exist at once
 NF4_BLOCK = 64  # 4-bit values that share an fp32 scale
 ZERO_BUCKET = 50_000_000  # elements that DeepSpeed reduces or prefetches at once

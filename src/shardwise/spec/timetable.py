@@ -11,7 +11,7 @@ from shardwise.spec.architecture import Architecture
 @cache
 def layers_per_stage(model: Architecture, stages: int) -> tuple[int, ...]:
     """Balanced by arithmetic: the last stage also computes the head."""
-    head_in_layers = model.embedding_parameters / model.layer.active_weights
+    head_in_layers = model.embedding_parameters * model.depth / model.active_layer_weights
     sizes = [1] * stages
     for _ in range(model.depth - stages):
         # Early stages hold the most micro-batches at once, so among equals a later one takes the layer.

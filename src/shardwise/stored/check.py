@@ -2,45 +2,52 @@
 
 import math
 import re
+from collections.abc import Collection
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from shardwise.errors import UserError
-from shardwise.spec.architecture import HEAD, Architecture, Shapes
-from shardwise.stored.quantisation import FP8, USE_INSTEAD, Scheme, Tensors, four_bit_state, fp8_block, fp8_scale
+from shardwise.spec.architecture import Architecture, Shapes
+from shardwise.stored.quantisation import (
+    FP8,
+    USE_INSTEAD,
+    Scheme,
+    Tensors,
+    four_bit_state,
+    fp8_block,
+    fp8_scale,
+    mxfp4_parts,
+    unpacked_shapes,
+)
 from shardwise.stored.tensors import FLOATS, stored_tensors
 
-_RECOMPUTED = re.compile(r"rotary_emb\.inv_freq")  # old saves have it, and transformers ignores it too
 _ACTIVATION_SCALE = re.compile(r"\.(input|output|activation|q|k|v|kv|prob)_scale(_ub)?$")  # for serving in FP8
 _AGAIN = "Download or save the model again, with the config.json that belongs to it."
 
 
-def find_parts(tensors: Tensors, name: str, shape: tuple[int, ...], model: Architecture) -> Shapes:
-    """Where these files keep a parameter. Of a tied pair they may hold either."""
-    if name in tensors:
-        return {name: shape}
-    if name == model.paths.embedding_weight and model.tied and HEAD in tensors:
-        return {HEAD: shape}
-    return model.stored_parts(name, shape)
-
-
-def check_tensors(folder: Path, model: Architecture, scheme: Scheme | None) -> None:
+def check_tensors(
+    folder: Path, model: Architecture, scheme: Scheme | None, needed: Shapes, others: Collection[str]
+) -> None:
+    """`needed` are the weights by their stored names, and `others` the tensors that may lie beside them."""
     tensors = stored_tensors(folder)
-    needed: Shapes = {}
-    for name, shape in model.parameter_shapes.items():
-        needed |= find_parts(tensors, name, shape, model)
+    packed = {name: parts for name in needed if scheme == Scheme("MXFP4") and (parts := mxfp4_parts(tensors, name))}
     try:
-        if missing := [name for name in needed if name not in tensors]:
-            raise _Mismatch(f"has no {_listed(missing)}. {_explain_missing(missing, tensors)}")
-        companions = {other for name, shape in needed.items() for other in _check_tensor(tensors, name, shape, scheme)}
+        if missing := [name for name in needed if name not in tensors and name not in packed]:
+            raise _Mismatch(f"has no {_listed(missing)}. {_explain_missing(missing, tensors, model)}")
+        companions = {part for parts in packed.values() for part in parts}
+        for name, shape in unpacked_shapes(tensors).items():
+            if name in packed:
+                _check_shape(name, shape, needed[name])
+            elif name in needed or (name in others and _is_quantised(tensors, name)):
+                companions.update(_check_tensor(tensors, name, needed.get(name, shape), scheme))
         if scheme and scheme.name == "FP8" and not companions:  # FP8 codes that were saved as floats look like weights
             raise _Mismatch(
                 "has no FP8 tensor, but its config.json says FP8, so its scales may have been lost. "
                 "If the weights were restored with their scales, remove quantization_config from that file."
             )
-        known = {*needed, *companions, HEAD}
-        unknown = [name for name in tensors if name not in known and not _RECOMPUTED.search(name)]
+        known = {*needed, *companions, *others}
+        unknown = [name for name in tensors if name not in known]
         if unknown := [name for name in unknown if not (scheme and _ACTIVATION_SCALE.search(name))]:
             raise _Mismatch(
                 f"has {_listed(unknown)}, for which the {model.model_type} model of its config.json has no place. "
@@ -52,6 +59,10 @@ def check_tensors(folder: Path, model: Architecture, scheme: Scheme | None) -> N
 
 class _Mismatch(Exception):
     """The rest of a sentence that begins with the model."""
+
+
+def _is_quantised(tensors: Tensors, name: str) -> bool:
+    return name in tensors and (tensors[name].dtype in FP8 or bool(four_bit_state(tensors, name)))
 
 
 def _check_tensor(tensors: Tensors, name: str, shape: tuple[int, ...], scheme: Scheme | None) -> list[str]:
@@ -99,8 +110,8 @@ def _check_shape(name: str, found: tuple[int, ...], needed: tuple[int, ...]) -> 
         raise _Mismatch(f"gives {name} the shape {found}, but its config.json needs {needed}. {_AGAIN}")
 
 
-def _explain_missing(missing: list[str], tensors: Tensors) -> str:
-    if missing == [HEAD]:
+def _explain_missing(missing: list[str], tensors: Tensors, model: Architecture) -> str:
+    if missing == [model.stored_names.get(model.paths.head_weight, model.paths.head_weight)]:
         return "If its head is its embedding, set tie_word_embeddings to true in its config.json."
     if packed := next((name for name in tensors if name.endswith((".qweight", ".weight_packed"))), None):
         return f"It has {packed}, so it is quantised with AWQ, GPTQ or the like, which cannot be read. {USE_INSTEAD}"

@@ -1,4 +1,4 @@
-"""A model's name becomes a folder on this machine. Only data files are fetched: never code, never pickles."""
+"""A model's name becomes a folder on this machine. Pickles are never fetched, and code only if it is trusted."""
 
 import errno
 import hashlib
@@ -11,6 +11,7 @@ from pathlib import Path
 
 from shardwise.config.schema.learning import Model
 from shardwise.errors import UserError, first_line
+from shardwise.stored.portable import PROCESSOR_FILES
 from shardwise.stored.quantisation import USE_INSTEAD
 from shardwise.stored.tensors import StoredTensor, has_weights, stored_tensors
 
@@ -30,6 +31,7 @@ _TOKENIZER = [
     ),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "tekken.json", "vocab.json", "vocab.txt"),
     *("merges.txt", "special_tokens_map.json", "added_tokens.json"),
+    *PROCESSOR_FILES,
 ]
 _FILES = {"config": _CONFIG, "tokenizer": _TOKENIZER, "weights": [*_TOKENIZER, "model*.safetensors"]}
 
@@ -115,9 +117,9 @@ def _download(model: Model, files: str) -> Path:
 
     shows_progress = files == "weights" and sys.stderr.isatty() and not weights_on_disk(model)
     (enable_progress_bars if shows_progress else disable_progress_bars)()
-    name = f"model.name={model.name}"
+    name, patterns = f"model.name={model.name}", _FILES[files] + (["*.py"] if model.trust_remote_code else [])
     try:
-        return Path(snapshot_download(model.name, revision=model.revision, allow_patterns=_FILES[files]))
+        return Path(snapshot_download(model.name, revision=model.revision, allow_patterns=patterns))
     except errors.GatedRepoError:
         raise UserError(
             f"{name} is gated. Accept its terms at https://huggingface.co/{model.name}, then run `hf auth login`."
@@ -132,7 +134,7 @@ def _download(model: Model, files: str) -> Path:
         if not isinstance(error, OSError):  # after a proxy's refusal, the library does not look in its cache
             with suppress(OSError):
                 cached = snapshot_download(
-                    model.name, revision=model.revision, allow_patterns=_FILES[files], local_files_only=True
+                    model.name, revision=model.revision, allow_patterns=patterns, local_files_only=True
                 )
                 return Path(cached)
         raise UserError(

@@ -8,6 +8,8 @@ from typing import Any
 from shardwise.stored.quantisation import CONFIG_KEYS
 from shardwise.stored.tensors import read_model_json
 
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+
 # Not tekken.json: where mistral-common is installed, it would take the place of the trained chat template.
 _VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json")
 _NOT_CARRIED = ("chat_template", "auto_map", "backend", "is_local", "local_files_only", "tokenizer_file", "from_slow")
@@ -16,7 +18,8 @@ _NOT_CARRIED = ("chat_template", "auto_map", "backend", "is_local", "local_files
 def plain_config(settings: dict[str, Any]) -> dict[str, Any]:
     """Without a quantisation, and with RoPE under version 4's keys too: it would take its default theta in silence."""
     settings = {key: value for key, value in settings.items() if key not in CONFIG_KEYS}
-    if rope := dict(settings.get("rope_scaling") or settings.get("rope_parameters") or {}):
+    rope = dict(settings.get("rope_scaling") or settings.get("rope_parameters") or {})
+    if rope and not any(isinstance(value, dict) for value in rope.values()):  # version 4 has none by type of layer
         settings |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
         settings["rope_scaling"] = None if rope.get("rope_type", rope.get("type", "default")) == "default" else rope
     return settings
@@ -34,6 +37,14 @@ def carry_tokenizer(base: Path, folder: Path) -> None:
     if (own := base / "tokenizer_config.json").is_file():
         write_json(folder / own.name, read_model_json(own) | read_model_json(folder / own.name))
     make_tokenizer_portable(folder)
+
+
+def carry_processor(base: Path, folder: Path) -> None:
+    """Servers want a vision model's settings for images. A template in them would hide the trained one."""
+    for name in PROCESSOR_FILES:
+        if (base / name).is_file():
+            settings = read_model_json(base / name)
+            write_json(folder / name, {key: value for key, value in settings.items() if key != "chat_template"})
 
 
 def make_tokenizer_portable(folder: Path) -> None:

@@ -1,8 +1,9 @@
-"""The quantised formats that are read, FP8 with its scales and bitsandbytes 4-bit, and the names of the others."""
+"""The quantised formats that are read, FP8, MXFP4 and bitsandbytes 4-bit, and the names of the others."""
 
 import json
 import logging
 import math
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from shardwise.errors import UnrunnableError, UserError
+from shardwise.spec.architecture import Shapes
 from shardwise.stored.tensors import StoredTensor
 
 log = logging.getLogger(__name__)
@@ -18,14 +20,17 @@ CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")  # t
 FP8 = ("F8_E4M3", "F8_E5M2")
 USE_INSTEAD = "Use the model that it was made from, with method=qlora if memory is short."
 
+MXFP4_BLOCK = 32  # values that share an exponent
+
 Tensors = Mapping[str, StoredTensor]
 
-_NAMES = {"awq": "AWQ", "gptq": "GPTQ", "mxfp4": "MXFP4", "bitsandbytes": "bitsandbytes 8-bit", "mlx": "MLX"}
+_COMPANION = re.compile(r"(.+?)(_scale(_inv)?|\.(nested_)?(absmax|quant_map)|\.quant_state\.\w+)")
+_NAMES = {"awq": "AWQ", "gptq": "GPTQ", "bitsandbytes": "bitsandbytes 8-bit", "mlx": "MLX"}
 
 
 @dataclass(frozen=True)
 class Scheme:
-    name: Literal["FP8", "bitsandbytes 4-bit"]
+    name: Literal["FP8", "MXFP4", "bitsandbytes 4-bit"]
     block: tuple[int, ...] = (128, 128)  # the rows and columns that share an FP8 scale, unless a row or all do
 
 
@@ -39,6 +44,8 @@ def read_scheme(config: Mapping[str, Any], model: str) -> Scheme | None:
         method = "bitsandbytes" if is_bitsandbytes else "mlx" if "group_size" in settings else "an unnamed scheme"
     if method == "bitsandbytes" and settings.get("load_in_4bit", settings.get("_load_in_4bit")):
         return Scheme("bitsandbytes 4-bit")
+    if method == "mxfp4":
+        return Scheme("MXFP4")
     if method in ("fp8", "fbgemm_fp8") or (method == "modelopt" and settings.get("quant_algo") == "FP8"):
         return _fp8(settings.get("weight_block_size"))
     if method == "compressed-tensors" and (scheme := _compressed_fp8(settings)):
@@ -46,7 +53,8 @@ def read_scheme(config: Mapping[str, Any], model: str) -> Scheme | None:
     variant = settings.get("format") if method == "compressed-tensors" else settings.get("quant_algo")
     name = _NAMES.get(method, method) + (f" ({variant})" if variant else "")
     raise UnrunnableError(
-        f"model.name={model} is quantised with {name}, and only FP8 and bitsandbytes 4-bit can be read. {USE_INSTEAD}"
+        f"model.name={model} is quantised with {name}, and only FP8, MXFP4 and bitsandbytes 4-bit can be read. "
+        + USE_INSTEAD
     )
 
 
@@ -97,6 +105,30 @@ def four_bit_state(tensors: Tensors, weight: str) -> dict[str, Any] | None:
                 pass
             raise UserError(f"{name} in {record.path} is damaged. Download or copy the model again.")
     return None
+
+
+def mxfp4_parts(tensors: Tensors, weight: str) -> tuple[str, str] | None:
+    """The names of the experts' codes, as [experts, outputs, blocks, bytes], and of their exponents."""
+    codes, exponents = f"{weight}_blocks", f"{weight}_scales"
+    if codes not in tensors or exponents not in tensors:
+        return None
+    found = tensors[codes].shape, tensors[codes].dtype, tensors[exponents].dtype
+    is_whole = len(found[0]) == 4 and found == ((*tensors[exponents].shape, MXFP4_BLOCK // 2), "U8", "U8")
+    return (codes, exponents) if is_whole else None
+
+
+def unpacked_shapes(tensors: Tensors) -> Shapes:
+    """The tensors that the files stand for: without scales, and each quantised one in the shape of its values."""
+    shapes: Shapes = {}
+    for name, tensor in tensors.items():
+        weight = re.sub(r"_(blocks|scales)$", "", name)
+        if parts := mxfp4_parts(tensors, weight):
+            experts, outputs, blocks, _ = tensors[parts[0]].shape
+            shapes[weight] = (experts, blocks * MXFP4_BLOCK, outputs)
+        elif not ((companion := _COMPANION.fullmatch(name)) and companion[1] in tensors):
+            state = four_bit_state(tensors, name)
+            shapes[name] = tuple(state["shape"]) if state else tensor.shape
+    return shapes
 
 
 def warn_if_begun_without_scales(skeleton: Path) -> None:

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 from safetensors import SafetensorError, safe_open
 
 from shardwise.errors import UserError
-from shardwise.spec.architecture import HEAD
-from shardwise.spec.families import FAMILIES
+from shardwise.spec.architecture import Architecture
 
 if TYPE_CHECKING:
     import numpy as np
@@ -82,11 +81,15 @@ def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     return {name: tensor for path in weight_files(folder) for name, tensor in read_header(path).items()}
 
 
-def has_own_head(folder: Path, model_type: str) -> bool:
+def embedding_and_head(tensors: dict[str, StoredTensor], model: Architecture) -> list[StoredTensor | None]:
+    names = model.paths.embedding_weight, model.paths.head_weight
+    return [tensors.get(name) or tensors.get(model.stored_names.get(name, name)) for name in names]
+
+
+def has_own_head(folder: Path, model: Architecture) -> bool:
     """Whether the files hold a head that differs from the embedding. Transformers then ignores the config's tie."""
-    tensors = stored_tensors(folder) if has_weights(folder) else {}
-    embedding = FAMILIES[model_type].paths.embedding_weight
-    return HEAD in tensors and embedding in tensors and _differ(tensors[HEAD], tensors[embedding])
+    embedding, head = embedding_and_head(stored_tensors(folder) if has_weights(folder) else {}, model)
+    return bool(embedding and head and _differ(head, embedding))
 
 
 @cache  # equal matrices are read to the end

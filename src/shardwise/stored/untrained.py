@@ -4,21 +4,19 @@ from pathlib import Path
 
 import numpy as np
 
-from shardwise.spec.architecture import HEAD, ModulePaths
-from shardwise.stored.tensors import FLOATS, stored_tensors
+from shardwise.spec.architecture import Architecture
+from shardwise.stored.tensors import FLOATS, embedding_and_head, stored_tensors
 
 _SAMPLED_ROWS = 512
 _SHORT = 0.2  # of the usual length of a row: it is still at its initial value, or has only decayed
 _ALIKE = 0.999  # cosine: tokens that never occurred all got the same updates
 
 
-def untrained_tokens(weights_folder: Path, paths: ModulePaths, tokens: dict[int, str]) -> list[str]:
+def untrained_tokens(weights_folder: Path, model: Architecture, tokens: dict[int, str]) -> list[str]:
     """Those of `tokens` whose input or output embedding looks untouched by pre-training. Reads only a few rows."""
     found: set[int] = set()
-    tensors = stored_tensors(weights_folder)
-    for name in (paths.embedding_weight, HEAD):
-        matrix = tensors.get(name)
-        if not matrix or matrix.dtype not in FLOATS or f"{name}.absmax" in tensors:  # or it is quantised
+    for matrix in embedding_and_head(stored_tensors(weights_folder), model):
+        if not matrix or matrix.dtype not in FLOATS or matrix.shape[-1] == 1:  # 4-bit codes are one column
             continue
         count = matrix.shape[0]
         spread = np.linspace(0, count - 1, _SAMPLED_ROWS).astype(int).tolist()

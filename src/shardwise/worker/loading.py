@@ -19,7 +19,7 @@ from shardwise.engines.base import MOMENTS, Engine, create_engine
 from shardwise.engines.ranks import Ranks
 from shardwise.files import drafted
 from shardwise.model.blueprint import Blueprint
-from shardwise.model.build import read_stock_config
+from shardwise.model.build import read_model
 from shardwise.model.compiled import Compiler
 from shardwise.model.fast_paths import find_faults
 from shardwise.model.weights import ModelWeights, Weights
@@ -27,6 +27,7 @@ from shardwise.objectives import Supervised
 from shardwise.planner.limits import layout_dependence
 from shardwise.run.folder import RunFolder
 from shardwise.spec.layout import Layout
+from shardwise.worker.packing_check import check_packing
 from shardwise.worker.trainer import Trainer, updates_until
 
 log = logging.getLogger(__name__)
@@ -35,23 +36,24 @@ log = logging.getLogger(__name__)
 def load_trainer(
     config: Config, ranks: Ranks, folder: RunFolder, base: Path, data: TokenData, checkpoint: Checkpoint | None
 ) -> Trainer:
-    blueprint = Blueprint.of(config, read_stock_config(base, folder.skeleton))
+    blueprint, stored = read_model(config, base, folder.skeleton)
     if inexact := layout_dependence(config, blueprint.architecture):
         log.warning(
             "This run uses %s, so its result depends a little on the layout, and prefixes are not shared.",
             " and ".join(inexact),
         )
     if not checkpoint:
-        _warn_of_broken_weights(ranks, base)
+        _warn_of_broken_weights(ranks, base, stored)
     blueprint = with_checked_kernels(blueprint, ranks)
 
-    weights = Weights(base, config.train.seed, read_state(checkpoint, "weights") if checkpoint else None)
+    weights = Weights(stored, config.train.seed, read_state(checkpoint, "weights") if checkpoint else None)
     engine = create_engine(blueprint, ranks, weights, folder.launch / "deepspeed.json")
     if checkpoint:
         updates = updates_until(checkpoint.step, config.run.skip_steps)
         engine.restore_optimizer({kind: read_state(checkpoint, kind) for kind in MOMENTS}, updates)
+    check_packing(engine, data.train)
     trainer = Trainer(engine, Supervised(), data)
-    if blueprint.layout.compiled:
+    if engine.layout.compiled:
         compile_if_it_agrees(engine, trainer.first_micro_batch(checkpoint.step + 1 if checkpoint else 1), folder)
     return trainer
 
@@ -115,8 +117,8 @@ def _agreed(faults: Mapping[str, str | None], ranks: Ranks) -> set[str]:
     return passed
 
 
-def _warn_of_broken_weights(ranks: Ranks, base: Path) -> None:
-    shares = ranks.gather(ModelWeights(base).non_finite(slice(ranks.rank, None, ranks.size)))
+def _warn_of_broken_weights(ranks: Ranks, base: Path, stored: ModelWeights) -> None:
+    shares = ranks.gather(stored.non_finite(slice(ranks.rank, None, ranks.size)))
     if broken := [name for share in shares for name in share]:
         log.warning(
             f"The model in {base} has values that are not finite in {', '.join(broken[:3])}. "

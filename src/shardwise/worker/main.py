@@ -66,7 +66,7 @@ def main(path: Path, signal: StopSignal) -> None:
             tune_allocator(config, ranks.device)
             if (swap := swap_folder(config)) and os.environ.get("LOCAL_RANK") == "0":
                 cleanup.callback(shutil.rmtree, swap, ignore_errors=True)
-                architecture = folder_architecture(folder.skeleton, config.model.name)
+                architecture = folder_architecture(folder.skeleton, config.model)
                 check_nvme(config, layout_of(config, architecture), architecture)
             reason = session.train(worker, signal)
             lifeline.release()

@@ -87,7 +87,8 @@ def finish(worker: Worker, reason: Reason | None) -> None:
     worker.lock.verify()
     if reason is Reason.FINISHED:
         _move_to_exports(folder, folder.model, "kept-model")  # somebody may have made one while the run trained
-        write_export(config, list_checkpoints(folder.checkpoints)[0], folder.skeleton, folder.model)
+        base = _base_model(config, folder.state())
+        write_export(config, list_checkpoints(folder.checkpoints)[0], folder.skeleton, folder.model, base)
     worker.notes.write_exits("rank-0", Exit(0, reason or Reason.FINISHED))
     if reason is Reason.FINISHED and config.eval.prompts:  # last, since it may need more memory than there is
         gc.collect()
@@ -108,8 +109,8 @@ def _begin(worker: Worker, state: RunState, done: int, total: int) -> None:
         job_id=slurm_attempt()[0],
         predicted=state.predicted,
     )
+    rewind_metrics(folder.metrics_file, done)  # first, or `status` would take an earlier launch's steps for this one's
     worker.record.launched(launch, total, worker.config.run.skip_steps or [])
-    rewind_metrics(folder.metrics_file, done)
 
 
 def _record_what_runs(worker: Worker, trainer: Trainer) -> None:

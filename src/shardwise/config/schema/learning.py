@@ -5,15 +5,15 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from shardwise.config.schema.types import MOST_COUNT, LocalPath, MethodName, Names, PathOrHubId, Section
-from shardwise.spec.families import LORA_TARGETS
-from shardwise.spec.tables import METHODS, MethodSpec
+from shardwise.spec.tables import LLAMA_TARGETS, METHODS, MethodSpec
 
 
 class Model(Section):
     name: PathOrHubId = Field(description="Hub id or folder of the base model.")
     revision: str | None = Field(None, description="Branch, tag or commit on the Hub.")
     chat_template: LocalPath | None = Field(None, description="A Jinja file to use instead of the model's template.")
-    balancing_loss: float = Field(0.0, ge=0, description="Weight of Mixtral's expert-balancing loss; its own is 0.02.")
+    balancing_loss: float = Field(0.0, ge=0, description="Weight of a mixture's own expert-balancing loss.")
+    trust_remote_code: bool = Field(False, description="Run the Python files that come with the model.")
 
 
 class Method(Section):
@@ -21,14 +21,19 @@ class Method(Section):
     rank: int = Field(16, ge=1, le=2**20, description="Rank of the adapters.")
     alpha: float | None = Field(None, gt=0, description="Adapters are scaled by alpha / rank. Default: twice the rank.")
     dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on the adapters' input.")
-    targets: Names = Field(list(LORA_TARGETS), min_length=1, description="The linear layers that get adapters.")
+    targets: Names = Field(
+        list(LLAMA_TARGETS),
+        min_length=1,
+        description="The linear layers that get adapters, and `experts`. `all`, like the default, is every attention, "
+        "mixer and MLP projection, whatever the model calls them.",
+    )
 
     @model_validator(mode="after")
     def _normalise_targets(self) -> Self:
-        everything = self.targets in (["all"], ["all-linear"])
-        if not everything and (unknown := [name for name in self.targets if name not in LORA_TARGETS]):
-            raise ValueError(f"method.targets has {unknown[0]}; choose from {', '.join(LORA_TARGETS)}, or all")
-        self.targets[:] = [name for name in LORA_TARGETS if everything or name in self.targets]
+        names = set(self.targets)
+        if everything := names & {"all", "all-linear"}:
+            names = names - everything | {*LLAMA_TARGETS}
+        self.targets[:] = [name for name in LLAMA_TARGETS if name in names] + sorted(names - {*LLAMA_TARGETS})
         return self
 
     @property

@@ -14,9 +14,9 @@ from shardwise.doctor.training import sample
 from shardwise.engines.zero.settings import swap_folder
 from shardwise.errors import UserError
 from shardwise.planner.limits import check_degrees, divisors
-from shardwise.spec.families import architecture_from
 from shardwise.spec.layout import AXES
 from shardwise.spec.tables import STRATEGIES, StrategySpec
+from shardwise.stored.describe import architecture_from
 
 _AXES = tuple(f"parallel.{axis}" for axis in AXES)
 

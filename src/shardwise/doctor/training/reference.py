@@ -1,6 +1,6 @@
 """The independent reference: plain transformers and peft on the CPU in fp32, eager attention, one example at a time.
 
-Of Shardwise's model code it takes only the adapters' first values.
+Of Shardwise's model code it takes only the choice of class, and the adapters' targets and first values.
 """
 
 from pathlib import Path
@@ -8,11 +8,14 @@ from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig
+from transformers.pytorch_utils import Conv1D
 
 from shardwise.config import Config
 from shardwise.doctor.training.sample import Row
-from shardwise.model.adapters import initial_adapter
+from shardwise.model.adapters import initial_adapter, lora_config, peft_names
+from shardwise.model.stock import stock_class
+from shardwise.stored.describe import folder_architecture
 
 
 class Trained(TypedDict):
@@ -25,7 +28,7 @@ class Trained(TypedDict):
 
 
 def summed_loss(model: Any, row: Row) -> Tensor:
-    logits = model(input_ids=torch.tensor([row["input_ids"]])).logits[0, :-1].float()
+    logits = model(input_ids=torch.tensor([row["input_ids"]]), use_cache=False).logits[0, :-1].float()
     return torch.nn.functional.cross_entropy(logits, torch.tensor(row["labels"][1:]), reduction="sum")
 
 
@@ -39,12 +42,14 @@ def mean_loss(model: Any, rows: list[Row]) -> float:
 
 
 def load(folder: Path, method: str) -> Any:
-    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
+    model = stock_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, **eager)
     if method == "qlora":
         from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
-        for linear in model.model.layers.modules():
-            if isinstance(linear, torch.nn.Linear):
+        layers = (each for each in model.get_decoder().children() if isinstance(each, torch.nn.ModuleList))
+        for linear in next(layers).modules():
+            if isinstance(linear, torch.nn.Linear | Conv1D):
                 linear.weight.data = dequantize_4bit(*quantize_4bit(linear.weight.data, quant_type="nf4"))
     return model
 
@@ -52,18 +57,18 @@ def load(folder: Path, method: str) -> Any:
 def train(config: Config, rows: list[Row], eval_rows: list[Row]) -> Trained:
     """One pass over the rows in their order, at a constant rate."""
     model = load(Path(config.model.name), config.method.name)
+    trained = dict(model.named_parameters())
     if config.method.adapters:
-        from peft import LoraConfig, get_peft_model
+        from peft import get_peft_model
 
-        targets = ["q_proj", "k_proj", "v_proj", "o_proj"]
-        targets += [] if model.config.model_type == "mixtral" else ["gate_proj", "up_proj", "down_proj"]
-        rank = config.method.rank
-        model = get_peft_model(model, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets))
-    trained = {
-        name.removeprefix("base_model.model.").replace(".default", ""): parameter
-        for name, parameter in model.named_parameters()
-        if parameter.requires_grad
-    }
+        architecture = folder_architecture(Path(config.model.name), config.model)
+        model = get_peft_model(model, lora_config(config, architecture, model))
+        names = {theirs: ours for ours, theirs in peft_names(architecture, config.method).items()}
+        trained = {names[name.replace(".default", "")]: p for name, p in model.named_parameters() if p.requires_grad}
+    else:  # text does not reach a tower for images
+        summed_loss(model, max(rows, key=lambda row: len(row["labels"]))).backward()
+        trained = {name: parameter for name, parameter in trained.items() if parameter.grad is not None}
+        model.zero_grad()
     for name, parameter in trained.items():
         if "lora_A" in name:
             parameter.data = initial_adapter(name, tuple(parameter.shape), config.train.seed)
@@ -78,6 +83,8 @@ def train(config: Config, rows: list[Row], eval_rows: list[Row]) -> Trained:
             share = summed_loss(model, row) / label_count(batch)
             share.backward()
             loss += share.item()
+        for parameter in trained.values():
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         norm = torch.cat([p.grad.flatten() for p in trained.values()]).double().norm().item()
         torch.nn.utils.clip_grad_norm_(trained.values(), config.optim.max_grad_norm)
         optimizer.step()

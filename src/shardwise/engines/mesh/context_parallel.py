@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardwise.data.packing import MicroBatch
 from shardwise.data.store import NO_LABEL
 from shardwise.engines.mesh.exchange import GROUPS, all_tokens, own_shard
-from shardwise.model.attention import Kernel
+from shardwise.model.attention import Kernel, Scoring
 from shardwise.model.batch import Batch
 
 
@@ -46,16 +46,16 @@ def own_tokens(batch: MicroBatch, mesh: DeviceMesh) -> MicroBatch:
 def across_ranks(kernel: Kernel, mesh: DeviceMesh) -> Kernel:
     size, GROUPS["context"] = mesh.size(), mesh.get_group()
 
-    def attend(
-        query: Tensor, key: Tensor, value: Tensor, batch: Batch, window: int | None, scale: float, dropout: float
-    ) -> Tensor:
+    def attend(query: Tensor, key: Tensor, value: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
         length = query.shape[0]
         if (repeats := size // math.gcd(size, key.shape[1])) > 1:  # too few key heads to go round
             key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
         by_rank = [tensor.unflatten(1, (size, -1)) for tensor in (query, key, value)]
         traded = all_tokens(torch.cat(by_rank, dim=2), batch.sizes.shape[0], "context", size)
         query, key, value = traded.split([tensor.shape[2] for tensor in by_rank], dim=1)
-        output = kernel(query, key, value, batch, window, scale, dropout)
+        if scoring.sinks is not None:
+            scoring = scoring._replace(sinks=scoring.sinks.chunk(size)[mesh.get_local_rank()])
+        output = kernel(query, key, value, batch, scoring)
         return own_shard(output, length, "context", size).flatten(1, 2)
 
     return attend

@@ -49,7 +49,7 @@ class MeshEngine(NativeEngine):
         fill(model, weights)
         self._masters = MasterWeights(model.trained_parameters(), weights) if has_masters else None
         self.start_optimizer(self._masters.trained if self._masters else model.trained_parameters())
-        self._tied_across_stages = layout.pipeline > 1 and blueprint.stock_config.tie_word_embeddings
+        self._tied_across_stages = layout.pipeline > 1 and blueprint.architecture.tied
 
     def accumulate(self, batches: Sequence[MicroBatch], scale: float) -> list[Tensor]:
         # FSDP takes the mean over its ranks. It reduces within a shard group at every micro-batch, or each rank would

@@ -18,16 +18,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise.model.batch import Batch
 from shardwise.model.loss import LossHead
-from shardwise.model.packed import PackedModel
+from shardwise.model.packed import OtherStagesLayer, PackedModel
 from shardwise.spec.layout import Layout
 from shardwise.spec.timetable import Action, Timetable, chunk_layers
-
-
-class OtherStagesLayer(nn.Module):
-    """Keeps the numbering of the layers, and so the parameters' names."""
-
-    def forward(self, hidden: Tensor, **_: Any) -> Tensor:
-        return hidden
 
 
 class PipelineStage:
@@ -38,12 +31,9 @@ class PipelineStage:
         self.chunks = chunks = chunk_layers(model.architecture, layout.pipeline, layout.schedule)
         self.index, self.count, self.group = mesh.get_local_rank(), mesh.size(), mesh.get_group()
         self.own_chunks = range(self.index, len(chunks), self.count)
-        model.set_part("layers", self._only([number for chunk in self.own_chunks for number in chunks[chunk]]))
-        if self.index > 0:
-            model.set_part("embedding", None)
-        if self.index < self.count - 1:
-            self._set_end(nn.Identity(), None)
-        self._layers_of = {chunk: self._only(chunks[chunk]) for chunk in self.own_chunks}
+        self._layers_of: dict[int, nn.ModuleList] = {}
+        if self.count > 1:
+            self._drop_other_stages()
         self._outbox: list[dist.P2POp] = []
         self._inbox: dict[Action, Tensor] = {}
         if self.count > 1:  # NCCL wants every rank of a group in its first operation
@@ -84,6 +74,15 @@ class PipelineStage:
         self._exchange([(theirs, peer)])
         gradient += theirs
 
+    def _drop_other_stages(self) -> None:
+        chunks = self.chunks
+        self.model.set_part("layers", self._only([number for chunk in self.own_chunks for number in chunks[chunk]]))
+        if self.index > 0:
+            self.model.set_part("embedding", None)
+        if self.index < self.count - 1:
+            self._set_end(nn.Identity(), None)
+        self._layers_of = {chunk: self._only(chunks[chunk]) for chunk in self.own_chunks}
+
     def _actions(self, schedule: str, batches: Sequence[Batch], directions: Sequence[Any]) -> Iterator[Action]:
         """This stage's, in order. In between, it sends what they post and fills the inbox."""
         timetable = Timetable(schedule, self.count, len(self.chunks), len(batches))
@@ -102,6 +101,8 @@ class PipelineStage:
 
     def _forward(self, action: Action, batch: Batch) -> tuple[Tensor | None, Tensor]:
         model, is_last = self.model, action.chunk == len(self.chunks) - 1
+        if self.count == 1:
+            return None, model(batch)
         layers, end = model.part("layers"), (model.part("norm"), model.lm_head)
 
         def hide_other_chunks(*_: Any) -> None:  # a hook, since FSDP's own must first see the whole stage
@@ -126,7 +127,7 @@ class PipelineStage:
 
     def _only(self, numbers: Sequence[int]) -> nn.ModuleList:
         layers = enumerate(self.model.part("layers"))
-        return nn.ModuleList(layer if number in numbers else OtherStagesLayer() for number, layer in layers)
+        return nn.ModuleList(layer if number in numbers else OtherStagesLayer(layer) for number, layer in layers)
 
     def _empty_hidden(self, batch: Batch) -> Tensor:
         rows = math.ceil(batch.tokens.shape[1] / self.layout.tensor)

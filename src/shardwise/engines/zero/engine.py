@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shardwise.data.packing import MicroBatch, micro_batch
 from shardwise.engines.base import MOMENTS, Engine, require_finite
-from shardwise.engines.native import fill, row_norms
+from shardwise.engines.native import fill, fill_buffers, row_norms
 from shardwise.engines.ranks import Ranks
 from shardwise.engines.region import Region
 from shardwise.engines.zero.internals import skip_inference_op
@@ -23,7 +23,7 @@ from shardwise.engines.zero.stages import STATE_OF_STAGE
 from shardwise.errors import RunError
 from shardwise.model.batch import Batch
 from shardwise.model.blueprint import Blueprint
-from shardwise.model.build import allocate, meta_model, packed_model, stock_model
+from shardwise.model.build import allocate, meta_model, packed_model, set_buffers
 from shardwise.model.packed import PackedModel
 from shardwise.model.recompute import enable_recomputation
 from shardwise.model.weights import Weights
@@ -109,11 +109,16 @@ class ZeroEngine(Engine):
 
     def _partitioned_model(self, weights: Weights, settings: dict) -> PackedModel:
         """Parameters are partitioned as they are made, and then filled one at a time."""
-        dtype, stock_config = self.blueprint.compute_dtype, self.blueprint.stock_config
-        stock = stock_model(stock_config, deepspeed.zero.Init(config_dict_or_path=settings, dtype=dtype))
-        model = packed_model(stock, self.blueprint)
-        # zero.Init made the rotary frequencies in its own dtype, which is too coarse for them.
-        model.set_part("rotary", type(model.part("rotary"))(stock_config).to(self.ranks.device))
+        dtype = self.blueprint.compute_dtype
+        # zero.Init makes buffers in its own dtype, which is too coarse for the rotary frequencies.
+        buffers = dict(meta_model(self.blueprint).named_buffers(remove_duplicate=False))
+        model = packed_model(self.blueprint, deepspeed.zero.Init(config_dict_or_path=settings, dtype=dtype))
+        set_buffers(model, buffers, self.ranks.device)
+        fill_buffers(model, weights)
+        # Gathered as a whole, since ranks may differ in which of their parts they run, and how often.
+        for path, layer in model.architecture.named_layers().items():
+            for block in (*layer.mixers, *layer.irregular):
+                deepspeed.utils.set_z3_leaf_module(model.stock.get_submodule(f"{path}.{block}"), True)
         for name, parameter in model.stock_parameters().items():
             if not hasattr(parameter, "ds_id"):  # an adapter, which is partitioned later
                 parameter.data = weights.get(name, _shape(parameter)).to(self.ranks.device, dtype, copy=True)

@@ -40,7 +40,7 @@ def write_samples(config: Config, folder: RunFolder, base: Path) -> None:
 
     def answers(weights: Path, adapter: Path | None = None) -> list[str]:
         generator = TextGenerator(
-            weights, folder.skeleton, adapter, qlora=bool(adapter) and config.method.spec.quantised
+            config.model, weights, folder.skeleton, adapter, qlora=bool(adapter) and config.method.spec.quantised
         )
         return [
             generator.reply([*system, {"role": "user", "content": text}], _MAX_TOKENS) for text in config.eval.prompts

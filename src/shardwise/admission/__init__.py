@@ -1,0 +1,1 @@
+"""A model is admitted by test, and not by name: a shrunken twin is compared with the stock model, every way."""
