@@ -11,7 +11,7 @@ from typing import Any
 from shardwise.config.groups import GROUPS, default_settings, group_choices, group_settings
 from shardwise.config.recipes import Recipe, read_recipe
 from shardwise.config.rules import check_rules
-from shardwise.config.schema import Config
+from shardwise.config.schema import Config, is_entry
 from shardwise.config.text import is_text, shortened
 from shardwise.config.validate import validate
 from shardwise.errors import UserError
@@ -100,5 +100,5 @@ def namesakes(folder: Path) -> list[Path]:
 def _learned_hash(config: Config, given: Mapping[str, Any]) -> str:
     """Keys left at their default are not covered, so that a key added later does not move anyone's run."""
     named = {".".join(key.split(".")[:parts]) for key in given for parts in (2, 3)}  # data.path.weight names data.path
-    learned = {key: value for key, value in config.learned().items() if key in named}
+    learned = {key: value for key, value in config.learned().items() if key in named or is_entry(key)}
     return hashlib.sha256(json.dumps(learned, sort_keys=True).encode()).hexdigest()[:8]

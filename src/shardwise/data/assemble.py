@@ -107,7 +107,7 @@ def build(
     tokenizer = tokeniser.tokenizer if has_tokenizer(model_folder) else None
     if tokenizer is not None:
         if tokenizer.chat_template or train.tally.shapes.keys() - {RAW_TEXT, READY_TOKENS}:
-            tokenizer.chat_template = stable_template(tokenizer)
+            tokenizer.chat_template = stable_template(tokenizer, data.template_args)
         tokenizer.save_pretrained(folder / "tokenizer")
     tokens = TokenData.open(folder)
     fingerprints = [store.fingerprint() for store in (tokens.train, tokens.eval) if store is not None]

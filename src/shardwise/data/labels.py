@@ -5,7 +5,6 @@ token. A turn whose prompt continues the sequence so far is added to it; any oth
 """
 
 import json
-import re
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,16 +13,19 @@ import numpy as np
 
 from shardwise.config.schema.data import Data
 from shardwise.data.formats.messages import Conversation, Message, with_short_call_ids
-from shardwise.data.replies import Replies, sample_conversation, split_reasoning
-from shardwise.data.rows import RowError, TextBlock, excerpt
+from shardwise.data.omissions import check_calls, check_prompt, check_reply
+from shardwise.data.replies import Replies, sample_conversation
+from shardwise.data.rows import RowError, TextBlock
 from shardwise.data.store import NO_LABEL, Example, TokenSequence
-from shardwise.data.template import SYSTEM_INTO_USER, USE_PLAIN, Template, stable_template
+from shardwise.data.template import SYSTEM_INTO_USER, Template, stable_template
+from shardwise.data.thoughts import split_reasoning
 from shardwise.data.tokenizer import Encoder, any_of
 
 # Each turn is rendered with all that came before it, so the work grows with the square of their number.
 MAX_SEQUENCES = 500
 _MANY_TURNS = 100
 _TRIAL_TURNS = 10
+_KEPT_ARGUMENT_SETS = 64
 
 
 class NothingToTrain(Exception):
@@ -34,11 +36,12 @@ class ChatLabeller:
     def __init__(self, tokenizer: Any, data: Data, stop_ids: list[int]) -> None:
         self._data, self._train_on = data, data.train_on
         self._is_plain = not tokenizer.chat_template
-        self._template = Template(tokenizer, stable_template(tokenizer))
+        self._template = Template(tokenizer, stable_template(tokenizer, data.template_args))
         self._encoder = Encoder(tokenizer, sample := sample_conversation(self._template))
         stops = {tokenizer.eos_token, *(t.content for i, t in tokenizer.added_tokens_decoder.items() if i in stop_ids)}
         self._replies_of = partial(Replies, added=self._encoder.added, stops=stops, eos=tokenizer.eos_token)
         self._replies = self._replies_of(self._template)
+        self._by_arguments: dict[str, Replies] = {}
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         self._control = any_of(special & {*self._encoder.added.findall(sample), tokenizer.eos_token})
         self.end = self._replies.end
@@ -55,25 +58,39 @@ class ChatLabeller:
         return self._label(with_short_call_ids(conversation), notes)
 
     def _label(self, conversation: Conversation, notes: set[str]) -> Example:
-        template, replies = self._template, self._replies
-        if conversation.template_arguments:
-            template = template.with_arguments(conversation.template_arguments, notes)
-            replies = self._replies_of(template)
-        messages = [self._without_end(self._template.without_own_markup(message)) for message in conversation.messages]
+        replies = self._replies_for(conversation.template_arguments, notes)
+        template = replies.template
+        conversation = template.tidied(conversation)
+        messages = list(map(self._without_end, conversation.messages))
         conversation = replace(conversation, messages=messages)
         trained = self._trained_replies(conversation, notes)
         sequences = self._sequences(conversation, trained, replies, notes)
+        shown = messages if self._train_on == "all" else messages[: trained[-1] + 1]
+        check_calls(shown, conversation.tools, template.dialect, notes)
         ends_trained = trained[-1:] == [len(messages) - 1]
         if self._train_on == "all":
             if not ends_trained:
                 text = template.render(messages, conversation.tools)
-                _check_prompt(messages, conversation.tools, text, notes)
+                check_prompt(messages, conversation.tools, text, notes)
                 sequences = [(self._encoder.encode(text), [])]
             sequences = [(tokens, tokens) for tokens, _ in sequences]
         elif not ends_trained:
             notes.add("the messages after the last trained reply are left out, as nothing is learned from them.")
         self._note_surprises(messages, notes)
         return [_sequence(tokens, labels) for tokens, labels in sequences]
+
+    def _replies_for(self, arguments: dict[str, Any], notes: set[str]) -> Replies:
+        """Rows mostly repeat a few sets of arguments, and the template is probed once for each."""
+        if not arguments:
+            return self._replies
+        for name in arguments:
+            if name not in self._template.source:
+                notes.add(f"the chat template has no argument {name!r}, which the row gives it.")
+        if (key := json.dumps(arguments)) not in self._by_arguments:
+            if len(self._by_arguments) == _KEPT_ARGUMENT_SETS:
+                self._by_arguments.clear()
+            self._by_arguments[key] = self._replies_of(self._template.with_arguments(arguments))
+        return self._by_arguments[key]
 
     def _sequences(
         self, conversation: Conversation, trained: list[int], replies: Replies, notes: set[str]
@@ -90,8 +107,8 @@ class ChatLabeller:
             if is_past_limit and index != trained[-1]:
                 continue
             prompt, reply = replies.turn(messages[:index], messages[index], tools)
-            _check_prompt(messages[seen:index], None if seen else tools, prompt, notes)
-            _check_reply(messages[index], reply, notes)
+            check_prompt(messages[seen:index], None if seen else tools, prompt, notes)
+            check_reply(messages[index], reply, notes, replies.thoughts)
             before, after = self._encoder.prompt_and_reply(prompt, reply)
             self.end_ids.add(after[-1])
             labels = sequences.pop()[1] if sequences and _continues(sequences[-1][0], before) else []
@@ -145,13 +162,13 @@ class ChatLabeller:
             notes.add("the model has no chat template, so a plain one is used, and saved with the trained model.")
         if not self._replies.ends_itself:
             notes.add(f"the chat template ends replies with no special token, so {self._replies.end} is added.")
-        if messages[0]["role"] == "system" and self._template.source.startswith(SYSTEM_INTO_USER):
+        if messages[0]["role"] == "system" and SYSTEM_INTO_USER in self._template.source:
             notes.add(
                 "the chat template takes no system prompt, so it goes at the start of the first user message. "
                 "The template saved with the trained model does the same."
             )
         for message in messages:
-            if found := self._control.search(message["content"]):
+            if found := self._control.search(" ".join(split_reasoning(message))):
                 notes.add(f"a message holds the text {found[0]}, which the model reads as that special token.")
 
 
@@ -197,39 +214,3 @@ def _continues(tokens: list[int], prompt: list[int]) -> bool:
 
 def _says_something(message: Message) -> bool:
     return bool(message["content"].strip()) or "tool_calls" in message or "reasoning_content" in message
-
-
-def _survives(text: str, rendered: str) -> bool:
-    """Templates trim text, quote it as JSON and take switches such as /think out of it."""
-    if text.strip() in rendered or json.dumps(text.strip(), ensure_ascii=False)[1:-1] in rendered:
-        return True
-    return all(word in rendered for word in re.findall(r"\w+", re.sub(r"</?\w+>|/(no_?)?think", " ", text)))
-
-
-def _check_prompt(messages: list[Message], tools: list[Any] | None, prompt: str, notes: set[str]) -> None:
-    for tool in tools or []:
-        function = tool.get("function")
-        if isinstance(function, dict) and not _survives(str(function.get("name", "")), prompt):
-            raise _left_out("the list of tools")
-    for message in messages:
-        if message["role"] == "assistant":
-            _check_reply(message, prompt, notes)
-        elif not _survives(message["content"], prompt):
-            raise _left_out(f"the {message['role']} message {excerpt(message['content'])}")
-
-
-def _check_reply(message: Message, rendered: str, notes: set[str]) -> None:
-    reasoning, content = split_reasoning(message)
-    for call in message.get("tool_calls", ()):
-        if call["function"]["name"] not in rendered:
-            raise _left_out("tool calls")
-    if not _survives(content, rendered):
-        if "tool_calls" not in message:
-            raise _left_out(f"the reply {excerpt(content)}")
-        notes.add(f"the chat template leaves out the text beside a tool call. To keep it: {USE_PLAIN}")
-    if reasoning and not _survives(reasoning, rendered):
-        notes.add(f"the chat template leaves out a reply's reasoning. To keep it: {USE_PLAIN}")
-
-
-def _left_out(what: str) -> RowError:
-    return RowError(f"the chat template leaves out {what}. Use a template that keeps everything: {USE_PLAIN}")

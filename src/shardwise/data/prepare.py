@@ -16,7 +16,7 @@ from shardwise.assets import cache_folder
 from shardwise.config import Config
 from shardwise.data.assemble import build
 from shardwise.data.formats.convert import check_columns
-from shardwise.data.model_files import read_template
+from shardwise.data.model_files import PROCESSOR_TEMPLATES, read_template
 from shardwise.data.prepared import PreparedData, is_whole, seal
 from shardwise.data.sources import hub_sets
 from shardwise.data.sources.locate import Located, files_on_disk, locate_on_disk
@@ -98,7 +98,9 @@ def _at_hand(config: Config) -> list[Located | None]:
 
 
 def _model_files(folder: Path) -> list[Path]:
-    found = {file for pattern in _MODEL_FILES for file in folder.glob(pattern) if file.is_file()}
+    found = {
+        file for pattern in (*_MODEL_FILES, *PROCESSOR_TEMPLATES) for file in folder.glob(pattern) if file.is_file()
+    }
     return sorted(found.union(folder.glob("additional_chat_templates/*.jinja")))
 
 

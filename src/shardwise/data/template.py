@@ -1,13 +1,17 @@
 """The model's tokenizer and chat template, as training and inference both use them."""
 
-import copy
 import datetime
 import re
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from shardwise.data.formats.messages import Conversation, Message
+from shardwise.config.schema.arguments import RESERVED_ARGUMENTS
+from shardwise.data.arguments import with_defaults
+from shardwise.data.dialect import ASK, IN_TAGS, Dialect
+from shardwise.data.formats.messages import Conversation, Message, with_short_call_ids
 from shardwise.data.rows import RowError
 from shardwise.errors import UserError
 
@@ -27,10 +31,6 @@ SYSTEM_INTO_USER = (
     " + messages[2:] -%}{%- endif -%}\n"
 )
 _RESULT = re.compile(r"\s*<tool_response>(.*)</tool_response>\s*", re.DOTALL)
-_RESERVED = (
-    *("messages", "conversations", "tools", "chat_template"),
-    *("add_generation_prompt", "continue_final_message", "return_assistant_tokens_mask"),
-)
 
 
 def prompt_ids(tokenizer: Any, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None = None) -> list[int]:
@@ -39,14 +39,17 @@ def prompt_ids(tokenizer: Any, messages: list[dict[str, Any]], tools: list[dict[
     try:
         conversation.extend(messages, set(), weighted=False)
         template = Template(tokenizer, stable_template(tokenizer))
-        text = template.render(list(map(template.without_own_markup, conversation.messages)), tools, prompt=True)
+        text = template.render(template.tidied(conversation).messages, tools, prompt=True)
     except RowError as error:
         raise UserError(f"Cannot build a prompt: {error}") from None
     return tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
 
-def stable_template(tokenizer: Any) -> str:
-    """The tokenizer's template or the plain one, made to ignore today's date and to keep a system prompt."""
+def stable_template(tokenizer: Any, arguments: Mapping[str, Any] | None = None) -> str:
+    """The tokenizer's template or the plain one, made to ignore today's date and to keep a system prompt.
+
+    `arguments` are those of `data.template_args`.
+    """
     source = tokenizer.chat_template or PLAIN_TEMPLATE.read_text()
     if isinstance(source, dict):  # transformers picks by whether tools are given
         default = source.get("default") or next(iter(source.values()))
@@ -56,53 +59,66 @@ def stable_template(tokenizer: Any) -> str:
         source = _FIXED_DATE + source
     if not _keeps_system(Template(tokenizer, source)) and _keeps_system(Template(tokenizer, SYSTEM_INTO_USER + source)):
         source = SYSTEM_INTO_USER + source
-    return source
+    changed = with_defaults(source, arguments or {})
+    if arguments and Template(tokenizer, source).tried([ASK], prompt=True):
+        try:
+            Template(tokenizer, changed).render([ASK], prompt=True)
+        except RowError as error:
+            given = ", ".join(f"data.template_args.{name}" for name in arguments)
+            raise UserError(f'The chat template refuses {given}: "{error.__cause__}". Give another value.') from None
+    return changed
 
 
 class Template:
     """Renders as `apply_chat_template` does, without gathering the tokenizer's settings again for each row."""
 
-    def __init__(self, tokenizer: Any, source: str) -> None:
+    def __init__(self, tokenizer: Any, source: str, variables: dict[str, Any] | None = None) -> None:
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        self.source = source
-        self._render, self._variables = render_jinja_template, dict(tokenizer.special_tokens_map)
+        self.source, self._tokenizer = source, tokenizer
+        self._render, self._variables = render_jinja_template, variables or dict(tokenizer.special_tokens_map)
+        self.dialect = Dialect(self._as_given)
 
-    def with_arguments(self, arguments: dict[str, Any], notes: set[str]) -> "Template":
+    def with_arguments(self, arguments: dict[str, Any]) -> "Template":
         """As a row's `chat_template_kwargs` ask."""
-        for name in arguments:
-            if name in _RESERVED:
-                raise RowError(f"chat_template_kwargs cannot set {name}, which training decides. Take it out.")
-            if name not in self.source:
-                notes.add(f"the chat template has no argument {name!r}, which the row gives it.")
-        changed = copy.copy(self)
-        changed._variables = self._variables | arguments
-        return changed
+        if name := next((name for name in arguments if name in RESERVED_ARGUMENTS), None):
+            raise RowError(f"chat_template_kwargs cannot set {name}, which training decides. Take it out.")
+        return Template(self._tokenizer, self.source, self._variables | arguments)
 
-    def without_own_markup(self, message: Message) -> Message:
-        """Tags in a message that the template would write a second time."""
+    def tidied(self, conversation: Conversation) -> Conversation:
+        """Without tags that the template would write a second time, and with the ids that it needs."""
+        unpaired = any(message["role"] == "tool" and "tool_call_id" not in message for message in conversation.messages)
+        if unpaired and self.dialect.pairs_by_id:
+            conversation = with_short_call_ids(conversation)
+        return replace(conversation, messages=list(map(self._without_own_markup, conversation.messages)))
+
+    def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
+        return self._as_given(list(map(self.dialect.spoken, messages)), tools, prompt)
+
+    def tried(self, messages: list[Message], prompt: bool = False) -> str:
+        """Empty if the template refuses."""
+        try:
+            return self.render(messages, prompt=prompt)
+        except RowError:
+            return ""
+
+    def _without_own_markup(self, message: Message) -> Message:
         content = message["content"]
         if message["role"] == "tool" and "tool_response" in self.source and (inner := _RESULT.fullmatch(content)):
             return message | {"content": inner[1].strip("\n")}
         if message["role"] == "assistant" and "</think>" in content and "reasoning_content" not in message:
             thought, _, rest = content.partition("</think>")
-            if (thought.lstrip().startswith("<think>") or thought.endswith("\n")) and self._needs_reasoning_apart:
+            if (thought.lstrip().startswith("<think>") or thought.endswith("\n")) and self._takes_no_tags:
                 reasoning = thought.strip().removeprefix("<think>").strip()
                 return message | {"content": rest.lstrip()} | ({"reasoning_content": reasoning} if reasoning else {})
         return message
 
     @cached_property
-    def _needs_reasoning_apart(self) -> bool:
-        """It has a place for `reasoning_content`, and does not take `<think>` tags for that."""
-        ask, reply = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}
-        try:
-            apart = self.render([ask, reply | {"reasoning_content": "THOUGHT-PROBE"}])
-            inline = self.render([ask, reply | {"content": "<think>\nTHOUGHT-PROBE\n</think>\n\nHi"}])
-        except RowError:
-            return False
-        return "THOUGHT-PROBE" in apart and re.findall(r"\S", apart) != re.findall(r"\S", inline)
+    def _takes_no_tags(self) -> bool:
+        """Reasoning has another place, or the tags would follow a thought that the template has ended."""
+        return self.dialect.needs_reasoning_apart or self.tried([ASK, IN_TAGS]).count("</think>") > 1
 
-    def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
+    def _as_given(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
         try:
             rendered, _ = self._render(
                 [messages], tools, chat_template=self.source, add_generation_prompt=prompt, **self._variables
@@ -111,13 +127,9 @@ class Template:
             raise RowError(
                 f'the chat template refuses this conversation: "{error}". '
                 f"Change the row, or use a template that takes any conversation: {USE_PLAIN}"
-            ) from None
+            ) from error
         return rendered[0]
 
 
 def _keeps_system(template: Template) -> bool:
-    messages = [{"role": "system", "content": "SYSTEM-PROBE"}, {"role": "user", "content": "Hello"}]
-    try:
-        return "SYSTEM-PROBE" in template.render(messages, prompt=True)
-    except RowError:
-        return False
+    return "SYSTEM-PROBE" in template.tried([{"role": "system", "content": "SYSTEM-PROBE"}, ASK], prompt=True)

@@ -27,12 +27,11 @@ from shardwise.data.formats.messages import Conversation
 from shardwise.data.formats.screening import Findings
 from shardwise.data.labels import ChatLabeller, NothingToTrain, TextLabeller
 from shardwise.data.ledger import HEAD, TAIL, WHOLE, Entry, row_key, short_hash
-from shardwise.data.model_files import configured_end_ids, has_tokenizer, load_tokenizer
+from shardwise.data.model_files import configured_end_ids, has_tokenizer, load_tokenizer, vocabulary_size
 from shardwise.data.rows import TOO_DEEP, Notes, Row, RowError, TextBlock
 from shardwise.data.selection import head_and_tail
 from shardwise.data.store import NO_LABEL, Example, TokenSequence
 from shardwise.errors import RunError, UserError
-from shardwise.stored.tensors import read_model_json
 
 _CHUNK_CHARACTERS = 200_000
 _SERIAL_CHUNKS = 4  # less than this is done before processes would have started
@@ -112,8 +111,7 @@ class Tokeniser:
 
     def __init__(self, config: Config, model_folder: Path) -> None:
         self._config, self._data, self.model_folder = config, config.data, model_folder
-        settings = read_model_json(model_folder / "config.json")
-        self._vocabulary = (settings.get("text_config") or settings).get("vocab_size") or 2**31
+        self._vocabulary = vocabulary_size(model_folder) or 2**31
         self.tail_from = math.inf  # a text of this many characters has its tail held out
 
     @cached_property

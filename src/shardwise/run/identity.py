@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.config import Config
-from shardwise.config.schema import schema_fields
+from shardwise.config.schema import is_entry, schema_fields
 from shardwise.errors import UserError
 from shardwise.run.paths import local_paths, map_paths, moved_along
 from shardwise.run.state import RunState
@@ -79,6 +79,7 @@ def check_skipped_steps(state: RunState, config: Config, done: int, total_steps:
 def _differences(state: RunState, learned: Mapping[str, Any]) -> dict[str, str]:
     # A key that did not exist when the run began had its default.
     before = {key: field.default for key, field in schema_fields()} | state.learned
+    learned = dict.fromkeys(filter(is_entry, state.learned)) | dict(learned)  # one that is gone has changed too
     return {key: f"{key}: {before.get(key)} -> {value}" for key, value in learned.items() if before.get(key) != value}
 
 

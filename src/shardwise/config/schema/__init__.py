@@ -1,6 +1,7 @@
 """Every config key, with its type, default and meaning."""
 
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any, Self
 
 import yaml
@@ -84,3 +85,13 @@ def schema_fields(section: type[Section] = Config, prefix: str = "") -> Iterator
             yield from schema_fields(field.annotation, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", field
+
+
+def is_entry(key: str) -> bool:
+    """Whether a key lies inside a mapping, as `data.template_args.NAME` does. It exists only while it is set."""
+    return key.startswith(_entry_prefixes())
+
+
+@cache
+def _entry_prefixes() -> tuple[str, ...]:
+    return tuple(f"{key}." for key, _ in schema_fields())

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_serializer
 
+from shardwise.config.schema.arguments import TemplateArguments
 from shardwise.config.schema.types import PathOrHubId, Section, absolute_unless_hub_id, is_on_disk, parse_brackets
 
 
@@ -81,6 +82,9 @@ class Data(Section):
     overflow: Literal["drop", "truncate", "error"] | None = Field(None, description="What to do with longer examples.")
     columns: Columns = Columns()
     system: str | None = Field(None, description="A system prompt for rows without one.")
+    template_args: TemplateArguments = Field(
+        {}, description="Arguments of the chat template, such as `data.template_args.enable_thinking=false`."
+    )
     train_on: Literal["replies", "last_reply", "all"] = Field("replies", description="Which tokens get a label.")
     message_weights: Literal["use", "ignore"] = Field(
         "use", description="Whether a message's `weight` (0 or 1) is heeded."

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from shardwise.config.schema.data import Columns, Data
-from shardwise.data.formats import names
+from shardwise.data.formats import media, names
 from shardwise.data.formats.detect import RAW_TEXT, Shape, detect
 from shardwise.data.formats.fields import Cells
 from shardwise.data.formats.messages import Conversation, is_message, read_weight
@@ -50,6 +50,8 @@ def convert(written: dict[str, Any], data: Data, vocabulary: int, found: Finding
     row = Cells(
         {key: value for key, value in written.items() if names.normalise(key) not in aside} if aside else written
     )
+    set_aside = {name: value for name, value in by_name(written).items() if name in aside} if aside else {}
+    media.check_row(row.fields | set_aside, names.chosen_names(data.columns), aside)
     shape = _chosen_shape(row, data.columns, found) or detect(row.fields, row.written)
     contents: list[Any]
     if shape.text:
@@ -68,7 +70,6 @@ def convert(written: dict[str, Any], data: Data, vocabulary: int, found: Finding
             found.notes.add(
                 f"the column {name!r} is not trained on. data.columns names what is; `a,b` joins two columns."
             )
-    set_aside = {name: value for name, value in by_name(written).items() if name in aside} if aside else {}
     if data.message_weights == "use" and read_weight(weights) == 0:
         contents = [LeftOut("every reply has weight 0")]
     elif not is_good_row(row, set_aside, bool(shape.text), data, found):

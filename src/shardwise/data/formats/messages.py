@@ -5,9 +5,9 @@ import hashlib
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardwise.data.formats import names
+from shardwise.data.formats import media, names
 from shardwise.data.formats.parts import Parts, holds_results, read_parts, result_text
-from shardwise.data.formats.tools import Tool, read_calls, split_calls
+from shardwise.data.formats.tools import Call, Tool, read_calls, split_calls
 from shardwise.data.formats.values import as_structure, as_text, as_yes_or_no, by_name, holds_text, plain
 from shardwise.data.formats.verdicts import as_value
 from shardwise.data.rows import MAX_MESSAGES, RowError, excerpt
@@ -60,6 +60,7 @@ class Conversation:
         others = {
             key: v for key, v in fields.items() if key != content_key and (key not in read or key not in _READ_KEYS)
         }
+        media.check_keys({key: value for key, value in others.items() if key in read})
         unread = [keys for keys in (others, *parts.beside) if keys]
         weight = self._weight(role, others, parts.beside) if weighted and unread else None
         for key, value in others.items():
@@ -117,7 +118,7 @@ class Conversation:
 def with_short_call_ids(conversation: Conversation) -> Conversation:
     """Mistral's templates want an id of nine characters on each call and result. Ids only pair the two."""
     changed = copy.deepcopy(conversation)
-    unanswered: list[str] = []
+    unanswered: list[Call] = []
 
     def short(name: Any) -> str:
         return hashlib.sha256(ascii(name).encode()).hexdigest()[:9]
@@ -126,10 +127,12 @@ def with_short_call_ids(conversation: Conversation) -> Conversation:
         if "tool_calls" in message:
             for number, call in enumerate(message["tool_calls"]):
                 call["id"] = short(call.get("id") or (index, number, call["function"]))
-            unanswered = [call["id"] for call in message["tool_calls"]]
+            unanswered = list(message["tool_calls"])
+        elif message["role"] == "tool" and unanswered and not message.get("tool_call_id"):
+            named = (at for at, call in enumerate(unanswered) if call["function"]["name"] == message.get("name"))
+            message["tool_call_id"] = unanswered.pop(next(named, 0))["id"]
         elif message["role"] == "tool":
-            given = message.get("tool_call_id")
-            message["tool_call_id"] = unanswered.pop(0) if unanswered and not given else short(given)
+            message["tool_call_id"] = short(message.get("tool_call_id"))
     return changed
 
 

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from shardwise.data.formats import media
 from shardwise.data.formats.tools import Call, call_id, read_calls
 from shardwise.data.formats.values import as_text, by_name, plain
 from shardwise.data.rows import RowError, excerpt
@@ -44,7 +45,8 @@ def read_parts(content: list[Any] | dict[str, Any]) -> Parts:
         elif kind in _RESULT:
             parts.results.append(_result(fields.get(kind, part)))
         else:
-            raise RowError(f"it has a part of type {excerpt(kind)}, and only text can be trained. Remove the part.")
+            raise RowError(f"it has a part of type {excerpt(kind)}, and {media.ONLY_TEXT}. Remove the part.")
+        media.check_keys(fields)
         parts.beside.append({key: item for key, item in fields.items() if key not in _READ_KEYS})
     return parts
 
@@ -60,6 +62,7 @@ def result_text(content: Any) -> str:
         return as_text(content, "its content")
     if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
         return read_parts(content).text
+    media.check_parts(content if isinstance(content, list) else [])
     return json.dumps(plain(content), ensure_ascii=False)
 
 

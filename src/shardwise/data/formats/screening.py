@@ -36,7 +36,7 @@ def ignored_names(setting: str | None) -> tuple[str, ...]:
 def chat_settings(data: Data) -> list[str]:
     """The keys under `data` that are set, and that only a conversation heeds."""
     settings = {"system": data.system, "columns.system": data.columns.system, "train_on": data.train_on == "last_reply"}
-    return [key for key, is_set in settings.items() if is_set]
+    return [key for key, is_set in settings.items() if is_set] + [f"template_args.{n}" for n in data.template_args]
 
 
 def is_good_row(row: Cells, set_aside: dict[str, Any], is_raw_text: bool, data: Data, found: Findings) -> bool:

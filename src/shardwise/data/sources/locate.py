@@ -11,6 +11,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from shardwise.config.schema.data import Columns, Data
+from shardwise.data.formats.media import MEDIA_FILE, ONLY_TEXT
 from shardwise.data.rows import Notes, Row
 from shardwise.data.sources import splits
 from shardwise.data.sources.outputs import sort_out
@@ -169,6 +170,8 @@ def _select(
         files = list(filter(format_by_name, free)) or list(filter(format_by_name, inside))
         if any(format_by_name(name) != "text" for name in files):
             files = [name for name in files if name.suffix != ".md"]  # beside tables it describes them
+    if not files and any(MEDIA_FILE.search(name.name) for name in free):
+        raise UserError(f"{request} holds media files, and {ONLY_TEXT}.")
     if not files:
         own = " Runs, models, reports and recipes are not read as data." if len(free) < len(names) else ""
         raise UserError(f"{request} holds no JSON, JSONL, CSV, TSV, Parquet, Arrow or text file.{own}")
