@@ -55,6 +55,7 @@ def test_a_tuned_model_takes_other_arguments_when_it_is_tuned_again():
 def test_a_templates_own_variables_are_no_arguments():
     assert argument_names(source("gptoss")) == ("builtin_tools", "model_identity", "reasoning_effort")
     assert argument_names(source("qwen3")) == ("enable_thinking",)
+    assert argument_names(source("glm5_1")) == ("clear_thinking", "enable_thinking")
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,7 @@ def argument_names(source: str) -> tuple[str, ...] | None:
         return None
     # Jinja also counts a variable that is set in a branch. That is an argument only if it is read first.
     first_use = {name.name: name.ctx for name in reversed(_in_order(tree))}
+    undeclared -= {macro.name for macro in tree.find_all(nodes.Macro)}
     return tuple(sorted(name for name in undeclared if first_use.get(name) == "load" and not is_reserved(name)))
 
 
