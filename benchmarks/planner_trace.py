@@ -54,7 +54,14 @@ TOLERANCE, FAMILIES_TOLERANCE = 0.05, 0.1  # the formulas were read off Llama's 
 SMALL = {"model_type": "llama", "vocab_size": 2000, "hidden_size": 128, "intermediate_size": 448, "head_dim": 16}
 SMALL |= {"num_hidden_layers": 4, "num_attention_heads": 8, "num_key_value_heads": 2}
 LATENT = {"q_lora_rank": 48, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
-LATENT |= {"num_key_value_heads": 8, "n_routed_experts": 16, "num_experts_per_tok": 4, "n_group": 2, "topk_group": 1}
+LATENT |= {
+    "head_dim": 8,
+    "num_key_value_heads": 8,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 4,
+    "n_group": 2,
+    "topk_group": 1,
+}
 DELTA_NET = {
     "linear_num_key_heads": 4,
     "linear_num_value_heads": 8,

@@ -1,65 +1,83 @@
 """Tries every causal language model type in transformers, and writes model-types.md. It takes about half an hour.
 
-    python -m docs.model_types [TYPE ...]        with types, it only prints their rows
+    python -m docs.model_types [TYPE ...]        with types, only their rows are made again
 
-Each type's default config is admitted at its full size. A small model of it, with weights of its own, is then saved,
-trained in full and with LoRA, and exported, beside plain transformers and peft. It exits 1 if any differs.
+It exits 1 if any differs from plain transformers.
 """
 
 import json
 import multiprocessing
 import os
+import re
+import shutil
 import sys
 import tempfile
 import traceback
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from docs.generate import row
-from shardwise.admission.twin import find_twin
+from shardwise.admission.twin import NoTwinError, find_twin
+from shardwise.engines.ranks import Ranks
 from shardwise.errors import UserError, first_line
-from shardwise.model.stock import empty_model, stock_class
+from shardwise.model.stock import empty_model
+from shardwise.private import forget_layout
 from shardwise.spec.layout import AXES
 from shardwise.stored.describe import architecture_from
 from tests import warm
-from tests.admission.enrol import enrol
-from tests.families import randomised
+from tests.admission.enrol import assert_steps, enrol, trainer_of
 
+PAGE = Path(__file__).with_name("model-types.md")
 INTRODUCTION = """\
 # Model types
 
-Written by `python -m docs.model_types` with transformers {version}, on a CPU. This page is a record and not a list of
+Written by `python -m docs.model_types` with transformers {version}, on a CPU. This page is a record, and not a list of
 what is allowed: each model is [tested when it is first used](models.md#how-a-model-is-admitted).
 
 Each type's default config was admitted at its full size, as a decoder where it can be either. A small model of the
-type was then trained for two steps in full and with LoRA, and exported. Losses, gradient norms and the exports' losses
-were compared with plain transformers and peft in fp32.
+type was then saved, and trained for two steps in fp32: on one process in full and with LoRA, and on two under `ddp`,
+`fsdp_full_shard` and `zero3`. Losses, gradient norms and the exports' losses were compared with plain
+transformers and peft. A type that is noisy in training whatever its config says could not be compared.
 
-**Of the {built} types that transformers builds from their default config, {trains} train, and {wrong} differ.**
+**Of the {built} types that could be built, {trains} train, and {wrong} differ.**
 
 | Type | Way | Further axes | Why not better |
 |---|---|---|---|
 """
 WAYS = {"shared": "shared prefixes", "packed": "packed", "single": "one at a time"}
+STRATEGIES = ("ddp", "fsdp_full_shard", "zero3")
+
+# What some default configs leave for the model's maker to say.
+UNSET = {
+    "head_dim": 128,
+    "num_key_value_heads": 8,
+    "num_experts_per_tok": 2,
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+}
 
 
-def default_config(kind):
+def default_model(kind):
     settings = transformers.AutoConfig.for_model(kind).to_dict() | {"is_encoder_decoder": False}
-    settings |= {"is_decoder": True} if "is_decoder" in settings else {}
-    settings |= {"causal": True} if "causal" in settings else {}
-    return transformers.AutoConfig.for_model(settings.pop("model_type"), **settings)
+    settings |= {key: True for key in ("is_decoder", "causal") if key in settings}
+    settings |= {key: value for key, value in UNSET.items() if settings.get(key, value) is None}
+    if kind == "lfm2_moe":
+        settings["layer_types"] = ["conv", "full_attention"] * (settings["num_hidden_layers"] // 2)
+    return empty_model(transformers.AutoConfig.for_model(settings.pop("model_type"), **settings))
 
 
 def try_type(kind):
     """Its way, its axes and a reason."""
     try:
-        real = empty_model(default_config(kind))
+        real = default_model(kind)
     except Exception as error:
         return "not built", "", first_line(error)
     try:
@@ -67,45 +85,74 @@ def try_type(kind):
     except UserError as error:
         return "refused", "", str(error).removeprefix(f"model.name={kind} ").partition(". Choose")[0]
     try:
-        _train_a_small_one(real)
+        twin, _ = find_twin(real)
+        if twin.is_noisy:
+            return "not compared", "", "it is noisy in training"
+        with tempfile.TemporaryDirectory() as folder:
+            train_a_small_one(twin, Path(folder))
+    except NoTwinError:
+        return "not compared", "", model.packing_reason
     except Exception as error:
-        print(kind, traceback.format_exc(limit=-4)[-1500:], file=sys.stderr)
-        return "differs" if isinstance(error, AssertionError) else "not tried", "", first_line(error)
+        print(kind, traceback.format_exc(limit=-3)[-1200:], file=sys.stderr)
+        return "differs" if isinstance(error, AssertionError) else "fails", "", first_line(error)
     return WAYS[model.packing], ", ".join(axis for axis in AXES if axis not in model.obstacles), model.packing_reason
 
 
-def _train_a_small_one(real):
-    twin, _ = find_twin(real)
-    torch.manual_seed(1)
-    with tempfile.TemporaryDirectory() as name:
-        folder, config = Path(name), twin.config
-        small = (
-            twin.stock if twin.stock.config.get_text_config() is not twin.stock.config else stock_class(config)(config)
-        )
-        randomised(small).save_pretrained(folder / "base")
-        enrol(folder / "base", folder / "full")
-        enrol(folder / "base", folder / "lora", "method=lora")
+def train_a_small_one(twin, folder):
+    twin.stock.save_pretrained(base := folder / "base")
+    _, expected = enrol(base, folder / "full")
+    enrol(base, folder / "lora", "method=lora")
+
+    def run(rank):
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+        dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store")), rank=rank, world_size=2)
+        for name in STRATEGIES:
+            try:
+                ranks = Ranks(rank, 2, torch.device("cpu"), None)
+                assert_steps(trainer_of(base, folder / f"{name}-{rank}", ranks, f"strategy={name}"), expected)
+            except Exception as error:
+                (folder / "fault").write_text(f"under {name}, {error!r}\n{traceback.format_exc(limit=-2)}")
+                os._exit(1)
+            forget_layout()
+
+    ranks = [multiprocessing.get_context("fork").Process(target=run, args=(rank,)) for rank in range(2)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join(120)
+        process.kill()
+    assert not (folder / "fault").exists(), (folder / "fault").read_text()
+    assert [process.exitcode for process in ranks] == [0, 0], "two ranks did not finish"
+
+
+def write_page(rows):
+    ways = Counter(line.split(" | ")[1] for line in rows.values())
+    counts = {"built": ways.total() - ways["not built"], "trains": sum(ways[way] for way in WAYS.values())}
+    wrong = ways["differs"] + ways["fails"]
+    introduction = INTRODUCTION.format(version=transformers.__version__, wrong=wrong or "none", **counts)
+    PAGE.write_text(introduction + "".join(f"{line}\n" for _, line in sorted(rows.items())))
+    return wrong
 
 
 def main(kinds):
+    os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
+    import_module("shardwise.engines.zero.engine")  # once, and not in every rank
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    warm.reserve()
-    sys.executable = warm.python()
-    lines, ways, everything = [], Counter(), sorted([*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "mistral3"])
+    server, sys.executable = warm.reserve(), warm.python()
+    rows = {kind: line for line, kind in re.findall(r"^(\| `(.*?)` .*)", PAGE.read_text(), re.M)} if kinds else {}
+    kinds = kinds or sorted([*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "mistral3"])
     with ProcessPoolExecutor(len(os.sched_getaffinity(0)), multiprocessing.get_context("fork")) as pool:
-        for kind, (way, axes, reason) in zip(kinds or everything, pool.map(try_type, kinds or everything), strict=True):
-            reason = reason.removeprefix("when its shrunken twin is packed, ").replace("|", "/")
-            lines.append(row(f"`{kind}`", way, axes, reason[:150]))
-            ways[way] += 1
-            print(lines[-1], flush=True)
-    if not kinds:
-        counts = {"built": ways.total() - ways["not built"], "trains": sum(ways[way] for way in WAYS.values())}
-        page = INTRODUCTION.format(version=transformers.__version__, wrong=ways["differs"] or "none", **counts)
-        Path(__file__).with_name("model-types.md").write_text(page + "\n".join(lines) + "\n")
-    sys.exit(ways["differs"] > 0)
+        for kind, (way, axes, reason) in zip(kinds, pool.map(try_type, kinds), strict=True):
+            reason = re.sub(r"^when its shrunken twin is packed, (it raises NotImplementedError: )?", "", reason)
+            rows[kind] = row(f"`{kind}`", way, axes, reason.replace("|", "/")[:150])
+            print(rows[kind], flush=True)
+            wrong = write_page(rows)
+    shutil.rmtree(server)
+    sys.exit(wrong > 0)
 
 
 if __name__ == "__main__":

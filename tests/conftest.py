@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import sys
 from functools import partial
 
 import pytest
@@ -61,7 +62,7 @@ def _own_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def _warm_admission():
-    describe.sys = type("Interpreter", (), {"executable": property(lambda _: warm.python())})()
+    describe.sys = type("Warm", (), {"executable": property(lambda _: warm.python()), "stderr": sys.stderr})()
 
 
 def _needs_nvme_ops(item):

@@ -13,6 +13,7 @@ _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chun
 _GEMMA4 = {"num_hidden_layers": 4, "layer_types": _WINDOWS["layer_types"] * 2, "sliding_window": 6}
 _GEMMA4 |= {"global_head_dim": 16, "num_kv_shared_layers": 2, "final_logit_softcapping": 1.5}
 _GEMMA4 |= {"vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 8}
+_GEMMA4 |= {"initializer_range": 0.05, "rms_norm_eps": 0.01}  # or its unscaled attention magnifies rounding
 _TIED = {"tie_word_embeddings": True}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _NO_DROPOUT = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
@@ -73,8 +74,8 @@ def save_family(folder, model_type, **changes):
 
     from shardwise.model.stock import stock_class
 
-    own = FAMILIES[model_type] | changes
-    text = SHAPE | {"pad_token_id": 0, "initializer_range": 0.1} | own.pop("text", own)
+    own = dict(FAMILIES[model_type])
+    text = SHAPE | {"pad_token_id": 0, "initializer_range": 0.1} | changes | own.pop("text", own)
     text = {key: value for key, value in text.items() if value is not None}
     tie = {"tie_word_embeddings": text["tie_word_embeddings"]}
     config = AutoConfig.for_model(model_type, **own | tie | {"text_config": text} if "vision_config" in own else text)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,44 +15,56 @@ from shardwise.data.store import TokenData, TokenSequence, write_store
 from shardwise.doctor.training import reference
 from shardwise.engines.base import create_engine
 from shardwise.engines.ranks import Ranks
+from shardwise.engines.zero.settings import deepspeed_settings
 from shardwise.model.build import read_model
 from shardwise.model.weights import Weights
 from shardwise.objectives import Supervised
 from shardwise.stored.portable import plain_config
 from shardwise.worker.packing_check import check_packing
 from shardwise.worker.trainer import Trainer
-from tests.tiny import blueprint_of, config_of, token_rows
+from tests.tiny import config_of, token_rows
 
-ROWS = token_rows(8)
-SETTINGS = "train.batch_size=4 train.shuffle=false optim.lr=1e-3 optim.schedule=constant optim.warmup_steps=0"
+ROWS = token_rows(6)
+SETTINGS = "train.batch_size=3 train.shuffle=false optim.lr=1e-3 optim.schedule=constant optim.warmup_steps=0"
 
 
 def enrol(base, folder, *settings):
-    """Returns the engine. `folder` gets `whole`, and for adapters `adapter`."""
-    settings = [*SETTINGS.split(), "method.rank=4", *settings]
-    config = config_of(base, *settings)
+    """Returns the engine and the reference's steps. `folder` gets `whole`, and for adapters `adapter`."""
+    trainer = trainer_of(base, folder, Ranks(0, 1, torch.device("cpu"), None), *settings)
+    expected = reference.train(trainer.config, ROWS, ROWS[:1])
+    assert trainer.engine.trained.keys() == expected["weights"].keys()
+    assert_steps(trainer, expected["steps"])
+    loss = trainer.evaluate(trainer.data.train)
+    for model in _exports(trainer.config, trainer.engine, base, folder):
+        assert reference.mean_loss(model, ROWS) == pytest.approx(loss, rel=1e-5)
+    return trainer.engine, expected["steps"]
+
+
+def trainer_of(base, folder, ranks, *settings):
+    config = config_of(
+        base, *SETTINGS.split(), "method.rank=4", "hardware=cpu", f"cluster.devices={ranks.size}", *settings
+    )
     blueprint, stored = read_model(config, base)
     stored.check()
-    fast_paths = {"fused_loss", "fused_norm", "fused_adapter"} - blueprint.architecture.obstacles.keys()
-    blueprint = blueprint_of(base, *settings, fast_paths=fast_paths)
-    engine = create_engine(blueprint, Ranks(0, 1, torch.device("cpu"), None), Weights(stored, 0), None)
     examples = [[TokenSequence(np.array(row["input_ids"]), np.array(row["labels"]))] for row in ROWS]
     data = TokenData(write_store(folder / "tokens", examples), None)
+    if blueprint.layout.strategy.is_deepspeed:
+        (folder / "zero.json").write_text(
+            json.dumps(deepspeed_settings(config, blueprint.layout, blueprint.architecture))
+        )
+    fast_paths = frozenset({"fused_loss", "fused_norm", "fused_adapter"} - blueprint.architecture.obstacles.keys())
+    engine = create_engine(replace(blueprint, fast_paths=fast_paths), ranks, Weights(stored, 0), folder / "zero.json")
     check_packing(engine, data.train)
     assert engine.layout == blueprint.layout
-    trainer = Trainer(engine, Supervised(), data)
+    return Trainer(engine, Supervised(), data)
 
-    expected = reference.train(config, ROWS, ROWS)
-    assert engine.trained.keys() == expected["weights"].keys()
-    for number, step in enumerate(expected["steps"], 1):
+
+def assert_steps(trainer, expected):
+    """Adam's first update magnifies the rounding in gradients that are all but zero."""
+    for number, step in enumerate(expected, 1):
         result = trainer.step(number)
         assert result.loss == pytest.approx(step["loss"], rel=1e-5)
         assert result.grad_norm == pytest.approx(step["grad_norm"], rel=1e-3 if number > 1 else 1e-4)
-
-    loss = trainer.evaluate(data.train)
-    for model in _exports(config, engine, base, folder):
-        assert reference.mean_loss(model, ROWS) == pytest.approx(loss, rel=1e-5)
-    return engine
 
 
 def tensors_in(folder):

@@ -18,8 +18,8 @@ def test_a_family_trains_and_exports_like_the_stock_model(tmp_path, kind):
     assert model.packing == ("single" if kind in ONE_AT_A_TIME else "shared"), model.packing_reason
     assert kind not in ALL_AXES or not model.obstacles.keys() & {"tensor", "context", "pipeline"}, model.obstacles
 
-    engine = enrol(base, tmp_path / "full", "compute.gradient_checkpointing=selective")
+    engine, _ = enrol(base, tmp_path / "full", "compute.gradient_checkpointing=selective")
     assert model.parameters == sum(parameter.numel() for parameter in engine.model.parameters())
     targets = "method.targets=all,experts" if model.has_experts else "method.targets=all"
-    engine = enrol(base, tmp_path / "lora", "method=lora", targets)
+    engine, _ = enrol(base, tmp_path / "lora", "method=lora", targets)
     assert model.trainable_parameters(engine.config.method) == sum(each.numel() for each in engine.trained.values())

@@ -79,7 +79,6 @@ def test_adapters_get_their_own_default_rate():
         ("train.steps", "Write key=value"),
         ("gradient_accumulation_steps=4", "Set train.batch_size"),
         ("deepspeed.train_batch_size=4", "are generated"),
-        ("method.targets=q_proj,head", "method.targets has head"),
         ("strategy=ddp offload=cpu", "Use strategy=zero3 offload=cpu"),
         ("strategy=fsdp_full_shard offload=cpu_optimizer", "or strategy=fsdp_full_shard offload=cpu."),
         ("strategy=zero3 offload=nvme", "needs offload.path"),

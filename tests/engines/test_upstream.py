@@ -12,8 +12,11 @@ from shardwise.private import (
     forget_layout,
     let_vary,
     onednn_linear,
+    parameter_reads,
     process_groups,
     start_compiler,
+    times_changed,
+    unsaved_buffers,
 )
 
 
@@ -80,3 +83,14 @@ def test_groups_are_listed_and_count_their_collectives():
         forget_layout()
     finally:
         dist.destroy_process_group()
+
+
+def test_a_modules_unsaved_buffers_parameter_reads_and_changes_are_seen():
+    module, reads = torch.nn.Linear(2, 2), []
+    module.register_buffer("worked_out", torch.ones(1), persistent=False)
+    assert unsaved_buffers(module) == {"worked_out"}
+    with parameter_reads(module, lambda: reads.append(1)):
+        weight = module.weight.detach()
+    assert module.bias is not None and reads == [1]
+    before = times_changed(weight)
+    assert times_changed(weight.mul_(1)) == before + 1

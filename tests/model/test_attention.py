@@ -7,6 +7,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.attention import register_flash_attention_impl
 
+from benchmarks.planner_trace import LiveBytes
 from shardwise.data.packing import micro_batch
 from shardwise.data.store import TokenSequence
 from shardwise.model import attention
@@ -76,3 +77,75 @@ def test_the_real_flash_operator_accepts_our_arguments():
 def test_flash_attention_matches_plain_attention(monkeypatch, head_size):
     monkeypatch.setitem(TOLERANCES, torch.bfloat16, 0.02)
     assert attention_fault(attention.flash_kernel, torch.device("cuda"), torch.bfloat16, head_size) is None
+
+
+def long_batch(length):
+    rows = [np.array([*range(length // 4), *[ending] * length], np.int32) for ending in (900, 901)]
+    return Batch(micro_batch([TokenSequence(row, row) for row in rows], share=True), CPU)
+
+
+def inputs_for(batch):
+    torch.manual_seed(0)
+    shapes = [(len(batch.sizes), heads, 8) for heads in (4, 2, 2)]
+    return [torch.randn(shape, requires_grad=True) for shape in (*shapes, (4,))]
+
+
+def by_definition(query, key, value, batch, scoring):
+    outputs, (key, value) = [], (each[batch.key_rows].repeat_interleave(2, 1) for each in (key, value))
+    lengths = batch.query_lengths, batch.key_lengths, batch.key_lengths
+    for q, k, v in zip(*map(torch.split, (query, key, value), lengths), strict=True):
+        scores = torch.einsum("qhd,khd->hqk", q, k) * scoring.scale
+        scores = scoring.softcap * (scores / scoring.softcap).tanh() if scoring.softcap else scores
+        back = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
+        weights = scores.exp() * ((back >= 0) & (back < (scoring.window or len(k))))
+        total = weights.sum(-1, keepdim=True) + (0 if scoring.sinks is None else scoring.sinks.exp()[:, None, None])
+        outputs.append(torch.einsum("hqk,khd->qhd", weights / total, v))
+    return torch.cat(outputs)
+
+
+KINDS = pytest.mark.parametrize("kind", ["plain", "softcap", "sinks"])
+
+
+def scoring_of(kind, window, sinks):
+    return attention.Scoring(0.3, window)._replace(**{"softcap": {kind: 0.7}, "sinks": {kind: sinks}}.get(kind, {}))
+
+
+@KINDS
+@pytest.mark.parametrize("window", [None, 5, 23])
+def test_attention_by_blocks_is_attention(monkeypatch, kind, window):
+    monkeypatch.setattr(attention, "ATTENTION_BLOCK", 16)
+    *inputs, sinks = tensors = inputs_for(batch := long_batch(40))
+
+    def results(kernel):
+        output = kernel(*inputs, batch, scoring_of(kind, window, sinks))
+        return output, torch.autograd.grad(output.square().sum(), tensors, materialize_grads=True)
+
+    torch.testing.assert_close(results(attention.plain_kernel), results(by_definition), rtol=1e-4, atol=1e-5)
+
+
+@KINDS
+@pytest.mark.parametrize("window", [None, 40])
+def test_memory_grows_with_the_length_and_not_its_square(monkeypatch, kind, window):
+    monkeypatch.setattr(attention, "ATTENTION_BLOCK", 32)
+
+    def peak(length):
+        *inputs, sinks = inputs_for(batch := long_batch(length))
+        with LiveBytes(has_values=False) as live:
+            live.next_part()
+            attention.plain_kernel(*inputs, batch, scoring_of(kind, window, sinks)).sum().backward()
+        return live.peaks[0]
+
+    assert peak(1024) < 4.4 * peak(256)
+
+
+def test_the_kernel_is_chosen_for_each_call(monkeypatch):
+    monkeypatch.setattr(attention, "flash_kernel", lambda *_: "flash")
+    monkeypatch.setattr(attention, "plain_kernel", lambda *_: "plain")
+
+    def chosen(size=256, **scoring):
+        return attention.flash_where_it_serves(
+            torch.empty(1, 1, size), None, None, None, attention.Scoring(1, **scoring)
+        )
+
+    assert [chosen(), chosen(window=4)] == ["flash"] * 2
+    assert [chosen(512), chosen(softcap=50.0), chosen(sinks=torch.ones(1)), chosen(dropout=0.1)] == ["plain"] * 4

@@ -12,11 +12,11 @@ from shardwise.checkpoint.export import export
 from shardwise.commands.base_model import check_weights
 from shardwise.engines.native import fill
 from shardwise.errors import UserError
-from shardwise.model.build import allocate, meta_model, read_model
+from shardwise.model.build import allocate, meta_model
 from shardwise.model.generate import TextGenerator
 from shardwise.model.quantised import QuantisedLinear
 from shardwise.spec.architecture import ModulePaths
-from shardwise.stored.describe import model_architecture
+from shardwise.stored.describe import folder_architecture, model_architecture
 from tests.model.folders import (
     FP8_GROUPS,
     edit_json,
@@ -195,7 +195,7 @@ def test_a_quantised_model_loads_as_the_values_that_it_stands_for(tmp_path, stor
 @pytest.mark.parametrize("store", ["nf4-double", "fp4"])
 def test_qlora_keeps_the_stored_codes_and_the_skipped_layers(base, store):
     expected, model = stock(quantised_with_twin(base, store)), loaded(base, "method=qlora")
-    layers = {name: module for name, module in model.named_modules() if name.endswith(".base_layer")}
+    layers = {name: module for name, module in model.stock.named_modules() if name.endswith(".base_layer")}
     assert sum(isinstance(layer, QuantisedLinear) for layer in layers.values()) == 10
     for name, layer in layers.items():
         weight = expected[name.replace("base_layer", "weight")]
@@ -250,5 +250,5 @@ def test_a_run_that_began_tied_stays_tied(base):
     edit_tensors(base, {HEAD: None})
     run = stopped_run(base)
     edit_tensors(base, {HEAD: head})
-    assert read_model(run.config(), base, run.skeleton)[0].architecture.tied
+    assert folder_architecture(base, run.config().model, run.skeleton).tied
     assert HEAD not in load_file(export(run.path) / "model.safetensors")

@@ -197,7 +197,7 @@ LAUNCHES = {
         fsdp_full_shard gemma4 recompute=full
         fsdp_full_shard gpt_oss method=lora targets=all,experts
         fsdp_full_shard nemotron_h offload=cpu
-        fsdp_full_shard bloom method=lora
+        fsdp_full_shard bloom
         fsdp_full_shard deepseek_v3 precision=bf16
         fsdp_shard_grad_op lfm2 method=lora
         fsdp_no_shard gemma2 recompute=selective

@@ -42,7 +42,7 @@ class Parity:
 
         for case in (case for case in CASES if case.launch == launch and not case.donor):
             if not (self.root / case.model).exists():
-                save_family(self.root / case.model, case.model)
+                save_family(self.root / case.model, case.model, initializer_range=0.02)
             if not (folder := self.root / case.reference_name).exists():
                 reference.save_halfway(folder, self.root / case.model, case.method, self.rows)
         arguments = ["tests.parity.rank_program", str(self.root), launch]

@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState
 from torch._dynamo.utils import counters
-from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from shardwise.checkpoint import writer as writer_module
 from shardwise.checkpoint.format import Checkpoint
@@ -47,7 +46,6 @@ def train(config, ranks, data, folder, checkpoint=None):
         )
     ranks.maximum(0)
     AcceleratorState._reset_state(reset_partial_state=True)
-    unset_hf_deepspeed_config()
 
     trainer = load_trainer(config, ranks, folder, Path(config.model.name), data, checkpoint)
     held_out = trainer._micro_batches(data.eval, range(len(data.eval))).batches

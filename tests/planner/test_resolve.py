@@ -232,7 +232,7 @@ def test_with_dropout_the_plan_and_the_step_down_share_no_prefixes(tmp_path):
     assert chosen(f"{NODE} method.dropout=0.05 strategy=zero3").compute.share_prefixes  # it has no adapters
 
 
-@pytest.mark.parametrize("own", [{"attention_dropout": 0.1}, {"rope_scaling": {"type": "dynamic"}}])
+@pytest.mark.parametrize("own", [{"attention_dropout": 0.1}, {"rope_scaling": {"type": "dynamic", "factor": 2.0}}])
 def test_a_models_own_config_may_rule_out_sharing(tmp_path, own):
     (tmp_path / "config.json").write_text(json.dumps(SHAPE | {"model_type": "llama"} | own))
     assert not chosen(f"model={tmp_path} hardware=cpu").compute.share_prefixes

@@ -160,7 +160,7 @@ def test_a_mistake_exits_2_before_anything_is_written(project, tmp_path, setting
 def test_an_unsupported_architecture_is_named_and_its_code_is_not_run(project, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "novel", "auto_map": {"AutoConfig": "code.Config"}}')
     (tmp_path / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    assert "is a novel model" in project.train(tmp_path / "run", f"model={tmp_path}", expect=2)
+    assert "is of the type novel" in project.train(tmp_path / "run", f"model={tmp_path}", expect=2)
     assert not (tmp_path / "ran").exists()
 
 

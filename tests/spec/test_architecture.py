@@ -29,7 +29,13 @@ PUBLISHED = {
     "qwen3_8b": 8_190_735_360,
     "smollm2_135m": 134_515_008,
     "tinyllama_1b": 1_100_048_384,
+    "deepseek_v3": 671_026_404_352,
+    "gpt_oss_20b": 20_914_757_184,
+    "gpt_oss_120b": 116_829_156_672,
 }
+# In billions, as the makers round them. Of a vision model, the text part.
+ROUNDED = {"gemma3_27b": 27, "gemma4_31b": 31, "glm4_5_air": 106, "mistral_small_3_1": 24, "nemotron3_nano_30b": 31.6}
+ROUNDED |= {"qwen3_5_9b": 9, "qwen3_5_35b_a3b": 35}
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "factor": 2.0}
 LONG_ROPE |= {"original_max_position_embeddings": 128}
 
@@ -44,7 +50,8 @@ def shape_of(folder, config):
 
 
 def test_every_preset_has_its_published_parameter_count():
-    assert {name: preset(name).parameters for name in group_choices("model")} == PUBLISHED
+    counts = {name: preset(name).parameters for name in group_choices("model")}
+    assert counts == PUBLISHED | {name: pytest.approx(count * 1e9, rel=0.02) for name, count in ROUNDED.items()}
 
 
 def test_a_presets_base_model_needs_no_download():

@@ -1,16 +1,15 @@
 """One layer's part of an `Architecture`."""
 
-import copy
 import re
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from shardwise.admission import kept
 from shardwise.admission.parts import blocks_of, unnumbered
 from shardwise.admission.twin import Twin
 from shardwise.admission.watch import Behaviour, Call
@@ -29,7 +28,6 @@ STYLES: dict[str, tuple[Any, bool]] = {
 }
 
 _ACTIVE_EXPERTS = ("top_k", "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
-_MEASURED_TOKENS = 256
 
 
 def describe_layer(
@@ -56,6 +54,10 @@ def describe_layer(
 
     norms = [(name, each) for name, each in layer.named_modules() if "Norm" in type(each).__name__]
     mixers = tuple(name for name, role in roles.items() if role == "mixer")
+    mlp = [each for each in projections if each.block == "mlp"]
+    is_gated = sum(each.outputs for each in mlp if not each.ends_block) > sum(
+        each.inputs for each in mlp if each.ends_block
+    )
     described = Layer(
         hidden=hidden,
         shapes={name: tuple(value.shape) or (1,) for name, value in layer.named_parameters()},
@@ -63,11 +65,14 @@ def describe_layer(
         frozen=tuple(name for name, _ in layer.named_parameters() if not own.learns(name)),
         norms=sum(name in blocks and own.has_run(name) for name, _ in norms),
         qk_norm=any(roles.get(name.partition(".")[0]) == "attention" for name, _ in norms),
+        mlp_tensors=kept.mlp_tensors((blocks[name] for name in blocks if roles[name] == "mlp"), is_gated),
         experts=experts,
         active_experts=experts and _active_experts(layer, text, experts),
         expert_matrices=tuple(_expert_matrix(layer, name, value) for name, value in stacks.items()),
         mixers=mixers,
-        mixer_bytes={size: sum(own.kept_bytes(name, hidden, size) for name in mixers) for size in (2, 4) if mixers},
+        mixer_bytes={
+            size: sum(kept.mixer_bytes(blocks[name], hidden, size) for name in mixers) for size in (2, 4) if mixers
+        },
         irregular=tuple(name for name in blocks if own.is_irregular(name)),
     )
     attention = next((name for name, role in roles.items() if role == "attention"), None)
@@ -128,23 +133,6 @@ class _Seen:
         linear = self._own([path for path, module in modules if self._seen.is_linear(path, module)])
         found = [path for path in found if unnumbered(path) in linear and self.learns(f"{path}.weight")]
         return sorted(found, key=lambda path: (re.findall(r"\.\d+", path), self._order.index(unnumbered(path))))
-
-    def kept_bytes(self, mixer: str, hidden: int, size: int) -> float:
-        """What autograd keeps for a token, counted on tensors without values. 0 if the mixer needs values."""
-        dtype, kept = {2: torch.bfloat16, 4: torch.float32}[size], dict[int, Any]()
-        module = copy.deepcopy(self._layer.get_submodule(mixer)).to(dtype)
-        weights = [parameter.untyped_storage() for parameter in module.parameters()]
-
-        def keep(tensor: Tensor) -> Tensor:
-            storage = tensor.untyped_storage()
-            kept[id(storage)] = storage
-            return tensor
-
-        inputs = torch.empty(1, _MEASURED_TOKENS, hidden, dtype=dtype, device="meta", requires_grad=True)
-        with suppress(Exception), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            module(inputs)
-            return sum(each.nbytes() for key, each in kept.items() if key not in map(id, weights)) / _MEASURED_TOKENS
-        return 0
 
     def _own(self, paths: Any) -> list[str]:
         return [unnumbered(path.removeprefix(self._prefix)) for path in paths if path.startswith(self._prefix)]

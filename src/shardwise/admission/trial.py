@@ -7,7 +7,7 @@ from collections.abc import Collection
 from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -21,6 +21,7 @@ from shardwise.engines.ranks import Ranks
 from shardwise.engines.region import Region, local
 from shardwise.model.blueprint import Blueprint
 from shardwise.model.compare import Results, fault_of
+from shardwise.model.weights import Weights
 from shardwise.spec.architecture import Architecture
 from shardwise.spec.layout import Layout
 from shardwise.spec.tables import STRATEGIES
@@ -42,7 +43,7 @@ def fault(
     (losses, gradients), expected = twin.expected, list[Any]()
 
     def ours() -> Results:
-        engine = (MeshEngine if layout.strategy.is_mesh else DdpEngine)(blueprint, ranks, twin)
+        engine = (MeshEngine if layout.strategy.is_mesh else DdpEngine)(blueprint, ranks, cast(Weights, twin))
         engine.model.train(not twin.is_noisy)
         for layer in engine.model.own_layers().values():
             layer.training = True  # or it would not be checkpointed
@@ -62,7 +63,7 @@ def fault(
 
 def fault_on_two_ranks(twin: Twin, model: Architecture, axis: str) -> str | None:
     """Forked, since importing takes longer than the trial. Interleaved stages part every layer from the next."""
-    changes = {"strategy": STRATEGIES["fsdp_full_shard"], axis: _RANKS, "schedule": "interleaved"}
+    changes: dict[str, Any] = {"strategy": STRATEGIES["fsdp_full_shard"], axis: _RANKS, "schedule": "interleaved"}
 
     def run(rank: int, store: Path, result: Connection) -> None:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"

@@ -116,6 +116,8 @@ def find_twin(real: PreTrainedModel) -> tuple[Twin, bool]:
                     break
         twin.steady()
         return twin, is_noisy
+    if sum(parameter.numel() for parameter in real.parameters()) <= _MOST_PARAMETERS:
+        Twin(real.config)  # if the model itself does not run, that is the thing to say
     raise NoTwinError(problem)
 
 

@@ -14,7 +14,7 @@ from shardwise.config import Config
 from shardwise.files import drafted, remove_drafts
 from shardwise.model.adapters import lora_config, merged, peft_names
 from shardwise.model.names import StoredNames
-from shardwise.model.stock import empty_model, read_stock_config
+from shardwise.model.stock import decoder_in_causal_class, empty_model, read_stock_config
 from shardwise.model.tensorfiles import TensorFiles, write_tensors
 from shardwise.model.weights import ModelWeights
 from shardwise.run.folder import RunFolder
@@ -79,11 +79,15 @@ def _trained(config: Config, model: Architecture, source: Checkpoint | Path) -> 
 
 
 def _write_adapter(folder: Path, config: Config, model: Architecture, dtype: torch.dtype, value: Values) -> None:
+    stock_config = read_stock_config(folder, config.model.trust_remote_code, model)
     trained, names = model.adapter_shapes(config.method), peft_names(model, config.method)
-    shapes = {names[name]: shape for name, shape in trained.items()}
-    tensors = (finite(name, value(name, shape), dtype) for name, shape in trained.items())
+    written = {stored: name for name, stored in names.items()}
+    if decoder := decoder_in_causal_class(stock_config):  # on that class, peft would find no weights, and go on
+        written |= {stored.replace(model.paths.decoder, decoder, 1): name for stored, name in written.items()}
+    shapes = {stored: trained[name] for stored, name in written.items()}
+    tensors = (finite(name, value(name, trained[name]), dtype) for name in written.values())
     write_tensors(folder / _ADAPTER_FILE, shapes, dtype, tensors)
-    settings = lora_config(config, model, empty_model(read_stock_config(folder, config.model.trust_remote_code, model)))
+    settings = lora_config(config, model, empty_model(stock_config))
     settings.inference_mode = True
     settings.save_pretrained(folder)
     (folder / "config.json").unlink()  # with it, transformers would look for a whole model here

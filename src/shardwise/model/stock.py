@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.initialization import no_init_weights
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -74,6 +74,17 @@ def empty_model(stock_config: PreTrainedConfig) -> PreTrainedModel:
     model = stock_model(stock_config, torch.device("meta"))
     model.tie_weights()
     return model
+
+
+def decoder_in_causal_class(stock_config: PreTrainedConfig) -> str | None:
+    """Its path, where `AutoModelForCausalLM` loads a wrapper's files into a class without the wrapper."""
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(stock_config), None)
+    if text_config(stock_config) is stock_config or causal in (None, stock_class(stock_config)):
+        return None
+    with torch.device("meta"), no_init_weights():
+        model = AutoModelForCausalLM.from_config(stock_config)
+    holders = (path for path, module in model.named_modules() if model.get_input_embeddings() in module.children())
+    return next(holders)
 
 
 def saved_buffers(model: torch.nn.Module) -> list[str]:

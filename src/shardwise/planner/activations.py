@@ -8,8 +8,7 @@ from shardwise.spec.architecture import Projection
 from shardwise.spec.tables import ATTENTION_BLOCK, FLASH_HEAD_SIZES, FP32_BYTES
 
 _MASK_BYTES = 1  # of dropout on a GPU; a CPU keeps its mask as numbers
-# Tensors of the MLP's width: the gate's output, its activation and the up projection's output.
-_MLP_TENSORS, _COMPILED_MLP_TENSORS = 3, 2
+_COMPILED_MLP_TENSORS = 2  # of its width: the compiler repeats the activation
 _MLP_GRADIENTS = 3  # that are alive at once
 _SCORE_TENSORS = 4  # in fp32, in the backward pass of attention that is written out
 
@@ -45,7 +44,7 @@ def layer_bytes(placement: Placement, expansion: float) -> float:
     second_norm = placement.compute_bytes if placement.layout.compiled else norm_bytes(placement)
     norms = whole * (norm_bytes(placement) + max(0, layer.norms - 1) * second_norm)
     mixers = layer.mixer_bytes.get(placement.compute_bytes, 0) * expansion
-    return norms + _attention_bytes(placement, expansion) + mixers + _mlp_bytes(placement) + adapters
+    return norms + _attention_bytes(placement, expansion) + mixers + mlp_bytes(placement) + adapters
 
 
 def score_bytes(placement: Placement, longest: int) -> float:
@@ -106,18 +105,21 @@ def _attention_bytes(placement: Placement, expansion: float) -> float:
     return whole + split / placement.attention_split
 
 
-def _mlp_bytes(placement: Placement) -> float:
+def mlp_bytes(placement: Placement) -> float:
     layer, compiled = placement.layer, placement.layout.compiled
     whole = 0.0
     if layer.experts:
         outputs = layer.active_experts  # each expert's, before weighting
-        inputs = (
-            0 if placement.adapters else layer.active_experts + 1
-        )  # each expert's copy of the token, and the router's
+        are_frozen = placement.adapters and not layer.adapted_experts(placement.method)
+        inputs = 0 if are_frozen else layer.active_experts + 1  # each expert's copy of the token, and the router's
+        if placement.adapters and not are_frozen:  # as a trained matrix does, the last one keeps its input
+            whole += placement.compute_bytes * layer.expert_width * layer.active_experts / placement.layout.tensor
         whole += placement.residual_width * placement.compute_bytes * (outputs + inputs)
     if layer.intermediate:
         whole += layer.hidden * _input_bytes(placement, placement.projections("mlp", ending=False))
-    gating = (_COMPILED_MLP_TENSORS if compiled else _MLP_TENSORS) * placement.compute_bytes
+    gating = (
+        min(layer.mlp_tensors, _COMPILED_MLP_TENSORS) if compiled else layer.mlp_tensors
+    ) * placement.compute_bytes
     return whole + placement.mlp_width * (gating + _input_bytes(placement, placement.projections("mlp", ending=True)))
 
 

@@ -180,9 +180,11 @@ class _Step:
         return whole_layer + self._backward_bytes(kind)
 
     def _backward_bytes(self, kind: Placement) -> float:
+        """What a layer's backward pass adds: in the MLP, or once that is freed, for scores that are written out."""
         scores = activations.scored_rows(kind, self.longest) * activations.score_bytes(kind, self.longest)
         adapted = kind.layer.largest_parameter * kind.compute_bytes if kind.layer.adapted_experts(kind.method) else 0
-        return max(self.rows * activations.backward_bytes(kind) + adapted, scores)
+        in_mlp = self.rows * activations.backward_bytes(kind) + adapted
+        return max(in_mlp, scores - self.rows * activations.mlp_bytes(kind))
 
     def _kept_score_bytes(self, kind: Placement) -> float:
         """Stock eager attention keeps its weights, and their copy in the dtype of the values."""

@@ -95,12 +95,16 @@ class Placement:
 
     @cached_property
     def mlp_width(self) -> float:
-        return (self.layer.intermediate + self.layer.expert_width * self.layer.active_experts) / self.layout.tensor
+        routed = self.layer.expert_width * self.layer.active_experts
+        return self.layer.intermediate / self._split_of("mlp") + routed / self.layout.tensor
 
     @cached_property
     def attention_split(self) -> int:
-        """Where its projections are gathered, every rank has all the heads."""
-        return 1 if any(each.is_gathered for each in self.projections("attention", ending=True)) else self.layout.tensor
+        return self._split_of("attention")
+
+    def _split_of(self, block: str) -> int:
+        """Where a block's projections are gathered, every rank has all that lies between them."""
+        return 1 if any(each.is_gathered for each in self.projections(block, ending=True)) else self.layout.tensor
 
     # One layer.
 

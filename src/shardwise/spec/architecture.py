@@ -68,6 +68,7 @@ class Layer:
     projections: tuple[Projection, ...]  # in the order in which they run
     frozen: tuple[str, ...] = ()  # parameters that text gives no gradient
     norms: int = 2  # of the hidden state's width
+    mlp_tensors: float = 3  # of its width, that autograd keeps between the products
     heads: int = 0  # 0 for a layer without attention
     kv_heads: int = 0
     head_dim: int = 0

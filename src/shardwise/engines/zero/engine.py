@@ -1,6 +1,7 @@
 """DeepSpeed, prepared by Accelerate."""
 
 import ctypes
+import inspect
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,8 @@ from typing import Any
 import deepspeed
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from shardwise.data.packing import MicroBatch, micro_batch
 from shardwise.engines.base import MOMENTS, Engine, require_finite
@@ -41,6 +43,7 @@ class ZeroEngine(Engine):
         # With `cpu=True` Accelerate would give plain DDP, and without a named backend it would count one rank.
         backend = InitProcessGroupKwargs(backend="gloo" if ranks.device.type == "cpu" else "nccl")
         accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=settings), kwargs_handlers=[backend])
+        unset_hf_deepspeed_config()  # or transformers would partition every model that this process builds
 
         if self.stage == 3:
             self.model = self._partitioned_model(weights, settings)
@@ -115,10 +118,9 @@ class ZeroEngine(Engine):
         model = packed_model(self.blueprint, deepspeed.zero.Init(config_dict_or_path=settings, dtype=dtype))
         set_buffers(model, buffers, self.ranks.device)
         fill_buffers(model, weights)
-        # Gathered as a whole, since ranks may differ in which of their parts they run, and how often.
         for path, layer in model.architecture.named_layers().items():
-            for block in (*layer.mixers, *layer.irregular):
-                deepspeed.utils.set_z3_leaf_module(model.stock.get_submodule(f"{path}.{block}"), True)
+            for block in {*layer.mixers, *layer.irregular}:
+                _gather_as_a_whole(model.stock.get_submodule(f"{path}.{block}"))
         for name, parameter in model.stock_parameters().items():
             if not hasattr(parameter, "ds_id"):  # an adapter, which is partitioned later
                 parameter.data = weights.get(name, _shape(parameter)).to(self.ranks.device, dtype, copy=True)
@@ -135,6 +137,22 @@ class ZeroEngine(Engine):
                 f"Accelerate gave {type(self.wrapper).__name__} (stage {stage}) on {accelerator.num_processes} ranks, "
                 f"not ZeRO-{self.stage} on {self.ranks.size}."
             )
+
+
+def _gather_as_a_whole(block: nn.Module) -> None:
+    """For one whose parts the ranks do not all run equally often.
+
+    DeepSpeed reduces its gradients when its positional input has one, and without such an input, too early.
+    """
+    first = list(inspect.signature(type(block).forward).parameters)[1]
+
+    def with_input_gradient(_: nn.Module, args: tuple, options: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        hidden, *others = args or [options.pop(first)]
+        needs_one = torch.is_grad_enabled() and not hidden.requires_grad
+        return (hidden.detach().requires_grad_() if needs_one else hidden, *others), options
+
+    deepspeed.utils.set_z3_leaf_module(block, True)
+    block.register_forward_pre_hook(with_input_gradient, with_kwargs=True)
 
 
 def _shape(parameter: Any) -> tuple[int, ...]:

@@ -5,8 +5,6 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from transformers.integrations.deepspeed import unset_hf_deepspeed_config
-
 from shardwise.config import Config
 from shardwise.files import write_atomically
 from shardwise.model.generate import TextGenerator
@@ -35,7 +33,6 @@ class Evaluation(Observer):
 
 
 def write_samples(config: Config, folder: RunFolder, base: Path) -> None:
-    unset_hf_deepspeed_config()  # after ZeRO-3, transformers would still partition each model that it loads
     system = [{"role": "system", "content": config.data.system}] if config.data.system else []
 
     def answers(weights: Path, adapter: Path | None = None) -> list[str]:
