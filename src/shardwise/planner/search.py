@@ -19,6 +19,7 @@ from shardwise.planner.limits import (
     most_stages,
     tensor_degrees,
 )
+from shardwise.planner.placement import Placement
 from shardwise.planner.workload import Workload
 from shardwise.spec.architecture import Architecture
 from shardwise.spec.layout import AXES, Layout
@@ -92,7 +93,13 @@ def any_fits(config: Config, workload: Workload) -> bool:
         budget, checkpointing = next(_budgets(config, workload, layout)), _checkpointing(config, workload.model)[0]
         return Candidate.of(config, workload, replace(layout, micro_tokens=budget, checkpointing=checkpointing))
 
-    return any(leanest(layout).fits for layout in itertools.chain(*_layouts(config, workload.model)))
+    plain, further = _layouts(config, workload.model)
+    if plain and not plain[0].offloads and not plain[0].split_axes:  # spares trying hundreds
+        whole = Placement.of(config, workload.model, plain[0])
+        (stage,) = whole.stages
+        if (whole.checkpoint_bytes + whole.frozen_bytes(stage)) / config.world_size > whole.device.capacity:
+            return False
+    return any(leanest(layout).fits for layout in itertools.chain(plain, further))
 
 
 def _layouts(config: Config, model: Architecture) -> tuple[list[Layout], Iterable[Layout]]:
