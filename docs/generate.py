@@ -67,7 +67,7 @@ SUPPORT_INTRODUCTION = """\
 
 Made from the rules that check a config. A pair marked "no" is refused before anything starts, with the nearest pair
 that works. Every strategy takes full fine-tuning and LoRA, `fp32`, `bf16` and `pure_bf16`, each checkpointing mode,
-and every supported architecture: Llama, Mistral, Mixtral, Qwen2 and Qwen3.
+and every model. The further axes [depend on the model](model-types.md).
 """
 
 FEATURES = {

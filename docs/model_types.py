@@ -22,6 +22,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from docs.generate import row
@@ -92,6 +93,8 @@ def try_type(kind):
             train_a_small_one(twin, Path(folder))
     except NoTwinError:
         return "not compared", "", model.packing_reason
+    except StrictDataclassError:
+        return "not compared", "", "its config does not allow a small model to be saved"
     except Exception as error:
         print(kind, traceback.format_exc(limit=-3)[-1200:], file=sys.stderr)
         return "differs" if isinstance(error, AssertionError) else "fails", "", first_line(error)

@@ -1,5 +1,7 @@
 """A tiny model of each of many types, with windows, caps, biases and buffers set so that a missed one shows."""
 
+import copy
+
 from tests.tiny import SHAPE, VOCAB
 
 _ROUTED = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
@@ -14,6 +16,7 @@ _GEMMA4 = {"num_hidden_layers": 4, "layer_types": _WINDOWS["layer_types"] * 2, "
 _GEMMA4 |= {"global_head_dim": 16, "num_kv_shared_layers": 2, "final_logit_softcapping": 1.5}
 _GEMMA4 |= {"vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 8}
 _GEMMA4 |= {"initializer_range": 0.05, "rms_norm_eps": 0.01}  # or its unscaled attention magnifies rounding
+_LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
 _TIED = {"tie_word_embeddings": True}
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _NO_DROPOUT = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
@@ -36,6 +39,7 @@ FAMILIES = {
     "gpt_oss": _WINDOWS | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32},
     "granite": {"embedding_multiplier": 3.0, "logits_scaling": 4.0, "residual_multiplier": 0.5},
     "granitemoehybrid": _MAMBA | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 32},
+    "laguna": _ROUTED | {"num_experts": 8, "shared_expert_intermediate_size": 16},
     "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 16},
     "llama4_text": {"attention_chunk_size": 7, "floor_scale": 5, "no_rope_layers": [1, 0], "num_local_experts": 4}
     | {"intermediate_size_mlp": 32},
@@ -51,7 +55,7 @@ FAMILIES = {
     | {"moe_shared_expert_intermediate_size": 16},
     "olmo3": _WINDOWS,
     "phi": {},
-    "phi3": {"sliding_window": 6},
+    "phi3": {"sliding_window": 6, "original_max_position_embeddings": 13, "rope_parameters": _LONG_ROPE},
     "qwen3_5": {
         "text": _DELTA_NET,
         "vision_config": {
@@ -62,7 +66,7 @@ FAMILIES = {
             "out_hidden_size": 32,
         },
     },
-    "qwen3_5_moe_text": _DELTA_NET | _ROUTED | {"num_experts": 8, "shared_expert_intermediate_size": 16},
+    "qwen3_5_moe_text": _DELTA_NET | _ROUTED | {"num_experts": 8, "shared_expert_intermediate_size": 8},
     "qwen3_moe": _ROUTED | {"num_experts": 8},
     "smollm3": {"no_rope_layers": [1, 0]},
 }
@@ -74,13 +78,16 @@ def save_family(folder, model_type, **changes):
 
     from shardwise.model.stock import stock_class
 
-    own = dict(FAMILIES[model_type])
+    own = copy.deepcopy(FAMILIES[model_type])
     text = SHAPE | {"pad_token_id": 0, "initializer_range": 0.1} | changes | own.pop("text", own)
     text = {key: value for key, value in text.items() if value is not None}
     tie = {"tie_word_embeddings": text["tie_word_embeddings"]}
     config = AutoConfig.for_model(model_type, **own | tie | {"text_config": text} if "vision_config" in own else text)
     torch.manual_seed(0)
     randomised(stock_class(config)(config)).save_pretrained(folder)
+    if "vision_config" in own:  # as in published files; the weights stay in fp32
+        config.text_config.dtype, config.architectures = "bfloat16", [stock_class(config).__name__]
+        config.save_pretrained(folder)
     return folder
 
 

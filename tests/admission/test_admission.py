@@ -210,3 +210,27 @@ def test_an_example_beyond_a_table_of_positions_is_refused(tmp_path):
     save_rows(rows, [{"input_ids": list(range(50)), "labels": list(range(50))}])
     output = shardwise("train", f"model={base}", f"data.path={rows}", f"run.dir={tmp_path / 'run'}", expect=2)
     assert "a table of only 40 positions. Set data.max_length=40" in output
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [
+        (
+            "granitemoehybrid",
+            "in_proj input_linear output_linear",
+        ),  # a GPU's kernel reads out_proj directly
+        ("qwen3_5_moe_text", f"{MLP} in_proj_qkv in_proj_z in_proj_a in_proj_b out_proj"),  # as wide as the router
+    ],
+)
+def test_lora_leaves_out_routers_and_what_fused_kernels_read(tmp_path, kind, expected):
+    config = config_of(base := save_family(tmp_path, kind), "method=lora")
+    first = describe.folder_architecture(base, config.model).layers[0]
+    assert {each.name for each in first.adapted(config.method)} == set(expected.split())
+
+
+def test_dynamic_rope_gives_each_sequence_the_frequencies_of_its_own_length(tmp_path):
+    rope = {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 11}
+    base = save_model(tmp_path / "base", initializer_range=0.2, **rope)
+    trainer = trainer_of(base, tmp_path, Ranks(0, 1, torch.device("cpu"), None))
+    fresh = [reference.summed_loss(reference.load(base, "full"), row).item() for row in ROWS]
+    assert trainer.evaluate(trainer.data.train) == pytest.approx(sum(fresh) / reference.label_count(ROWS), rel=1e-6)

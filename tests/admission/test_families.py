@@ -7,7 +7,7 @@ from tests.admission.enrol import enrol
 from tests.families import FAMILIES, save_family
 from tests.tiny import config_of
 
-ONE_AT_A_TIME = {"bloom", "llama4_text"}
+NOT_SHARED = {"bloom": "single", "llama4_text": "single", "phi3": "packed"}
 ALL_AXES = {"gemma3", "gemma3_text", "phi3", "olmo3", "granite", "qwen3_moe", "mistral3", "glm4", "deepseek_v3"}
 
 
@@ -15,7 +15,7 @@ ALL_AXES = {"gemma3", "gemma3_text", "phi3", "olmo3", "granite", "qwen3_moe", "m
 def test_a_family_trains_and_exports_like_the_stock_model(tmp_path, kind):
     base = save_family(tmp_path / "base", kind)
     model = folder_architecture(base, config_of(base).model)
-    assert model.packing == ("single" if kind in ONE_AT_A_TIME else "shared"), model.packing_reason
+    assert model.packing == NOT_SHARED.get(kind, "shared"), model.packing_reason
     assert kind not in ALL_AXES or not model.obstacles.keys() & {"tensor", "context", "pipeline"}, model.obstacles
 
     engine, _ = enrol(base, tmp_path / "full", "compute.gradient_checkpointing=selective")

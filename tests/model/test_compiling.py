@@ -17,6 +17,7 @@ from shardwise.model import compiled
 from shardwise.model.batch import Batch
 from shardwise.model.build import allocate, meta_model
 from shardwise.model.compare import random_like
+from shardwise.model.head import Bend
 from shardwise.model.recompute import enable_recomputation
 from tests.runs.project import Project, assert_same_curve, steps_of
 from tests.tiny import SHAPE, blueprint_of, save_model, weights_of
@@ -53,6 +54,7 @@ def test_the_gpu_path_is_one_graph_for_all_layers_and_batches(tmp_path, monkeypa
     device, settings = torch.device("meta"), f"method={method} compute.gradient_checkpointing={mode}"
     model, compiler = built(tmp_path, f"{settings} compute.precision=fp32", device, {*FUSED, "flash_attention"})
     monkeypatch.setattr(torch, "autocast", lambda *args, **options: nullcontext())  # it refuses the meta device
+    model.lm_head.bend = Bend()  # which is otherwise read from values
     compiler.start()
     counters.clear()
     # At first the tokens, the longest query, the longest key and the model's width are all equal.

@@ -91,7 +91,10 @@ def test_the_presets_windows():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", group_choices("model"))
 def test_a_presets_record_is_current(name):
-    assert (PRESET_FOLDER / f"{name}.json").read_text() == record(name), "run `python -m docs.presets`"
+    shipped, fresh = (json.loads(text) for text in ((PRESET_FOLDER / f"{name}.json").read_text(), record(name)))
+    for fields in (shipped, fresh):  # the reasons hold measured differences
+        fields["obstacles"] = sorted(fields.get("obstacles", ()))
+    assert shipped == fresh, "run `python -m docs.presets`"
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,13 @@ import os
 import sys
 from pathlib import Path
 
+import torch
+
 from shardwise.admission.admit import admit
 from shardwise.errors import UserError
 from shardwise.stored.describe import architecture_as_json
 
+torch.set_num_threads(1)  # a forked rank would wait for ever on its parent's threads
 folder = Path(sys.argv[1])
 try:
     (folder / "architecture.json").write_text(architecture_as_json(admit(folder, trust="--trust" in sys.argv)))

@@ -119,6 +119,11 @@ def _best_way(twin: Twin, small: Architecture, seen: Behaviour) -> dict[str, Any
         step_up(has_plain_head=True)
     if not seen.attention and any(kind.heads for kind in small.kinds):
         way["packing_reason"] = "its attention is its own, or needs the stock mask"
+    elif small.length_dependent_rope:
+        found = step_up(packing="packed")
+        way["packing_reason"] = (
+            f"when its shrunken twin is packed, {found}" if found else "its RoPE depends on their length"
+        )
     elif unshared := step_up(packing="shared"):
         found = step_up(packing="packed")
         way["packing_reason"] = f"when its shrunken twin {'is packed' if found else 'shares them'}, {found or unshared}"

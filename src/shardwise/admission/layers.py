@@ -46,9 +46,7 @@ def describe_layer(
     experts = max(map(len, stacks.values()), default=0)
     plan = tensor_plan(stock, paths)
     projections = [_projection(path, layer, roles, plan, own) for path in own.linear_layers()]
-    projections = [
-        each for each in projections if not (experts and each.block == "mlp" and each.outputs in (1, experts))
-    ]
+    projections = [each for each in projections if not (experts and _is_router(each, projections, experts))]
     last = {each.path.rpartition(".")[0]: each for each in projections}.values()
     projections = [replace(each, ends_block=each in last and each.outputs == hidden) for each in projections]
 
@@ -143,13 +141,23 @@ def _projection(path: str, layer: nn.Module, roles: dict[str, Block], plan: dict
     is_transposed = isinstance(module, Conv1D)
     inputs, outputs = module.weight.shape if is_transposed else module.weight.shape[::-1]
     split, is_gathered = STYLES.get(plan.get(path, ""), (None, False))
+    block, is_read_directly = _role_of(path, roles), own.is_reached_into(path)
     return Projection(
-        *(path, _role_of(path, roles), inputs, outputs),
+        *(path, block, inputs, outputs),
+        is_adaptable=not (block == "mixer" and is_read_directly),  # by a GPU's fused kernel, past any adapter
         is_transposed=is_transposed,
-        is_quantisable=not own.is_reached_into(path),
+        is_quantisable=not is_read_directly,
         split=split,
         is_gathered=is_gathered,
     )
+
+
+def _is_router(projection: Projection, others: list[Projection], experts: int) -> bool:
+    """Or a shared expert's gate. An MLP may happen to be as wide as the experts are many."""
+    owner = projection.path.rpartition(".")[0]
+    siblings = [each for each in others if each is not projection and each.path.rpartition(".")[0] == owner]
+    feeds_one = projection.outputs != projection.inputs and any(each.inputs == projection.outputs for each in siblings)
+    return projection.block == "mlp" and projection.outputs in (1, experts) and not feeds_one
 
 
 def _role_of(path: str, roles: dict[str, Block]) -> Block:
@@ -159,7 +167,7 @@ def _role_of(path: str, roles: dict[str, Block]) -> Block:
 def _is_stack(layer: nn.Module, name: str, value: Tensor, roles: dict[str, Block]) -> bool:
     """Of one matrix for each expert."""
     is_convolution = isinstance(layer.get_submodule(name.rpartition(".")[0]), nn.Conv1d)
-    return value.ndim == 3 and min(value.shape) > 1 and not is_convolution and _role_of(name, roles) == "mlp"
+    return value.ndim == 3 and min(value.shape[1:]) > 1 and not is_convolution and _role_of(name, roles) == "mlp"
 
 
 def _expert_matrix(layer: nn.Module, name: str, stack: Tensor) -> Projection:

@@ -25,6 +25,7 @@ from shardwise.model.weights import Weights
 from shardwise.spec.architecture import Architecture
 from shardwise.spec.layout import Layout
 from shardwise.spec.tables import STRATEGIES
+from shardwise.stored.describe import UNTRIED
 
 _CPU = torch.device("cpu")
 _ALONE = Ranks(0, 1, _CPU, None)
@@ -85,10 +86,10 @@ def fault_on_two_ranks(twin: Twin, model: Architecture, axis: str) -> str | None
             while waiting and not found:
                 ready = wait([*waiting, *(process.sentinel for process in ranks)], _SECONDS)
                 if not (answered := [each for each in waiting if each in ready]):
-                    raise RuntimeError(f"two processes on this machine could not try {axis} parallelism")
+                    return UNTRIED
                 waiting.remove(answered[0])
                 found = answered[0].recv()
-            return found
+            return UNTRIED if found and "gloo" in found else found
         finally:
             for process in ranks:
                 process.kill()

@@ -39,12 +39,15 @@ class Twin:
         if size > _MOST_PARAMETERS:
             raise NoTwinError(f"it still has {size:,} parameters")
         self.stock = _random_model(stock_config, towers)
+        self._has_dynamic_rope = any("dynamic" in str(getattr(each, "rope_type", "")) for each in self.stock.modules())
         self.sequences = _sequences(stock_config)
         with torch.no_grad():
             if not self.logits(self.sequences[0].tokens).isfinite().all():
                 raise NoTwinError("its logits are not finite")
 
     def logits(self, tokens: np.ndarray) -> Tensor:
+        if self._has_dynamic_rope:  # which keeps a longer sequence's frequencies until a short one comes
+            self.stock(input_ids=torch.from_numpy(tokens[:1]).long()[None], use_cache=False)
         return self.stock(input_ids=torch.from_numpy(tokens).long()[None], use_cache=False).logits[0].float()
 
     def loss(self, sequence: TokenSequence) -> Tensor:

@@ -72,7 +72,8 @@ def _run(twin: Twin, sequence: TokenSequence) -> Behaviour:
 
     def end(path: str, _: nn.Module, args: tuple, options: dict[str, Any], output: Any) -> None:
         running.pop()
-        seen.calls.setdefault(path, Call(args, options, output))
+        kept = output.clone() if isinstance(output, Tensor) else output  # a layer may add to it in place
+        seen.calls[path] = Call(args, options, kept)
 
     def read(path: str) -> None:
         if running[-1] != path:

@@ -3,6 +3,7 @@
 import logging
 import shutil
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,44 +51,52 @@ def write_export(
         remove_drafts(output)
     warn_if_begun_without_scales(skeleton)
     model, trust = folder_architecture(skeleton, config.model), config.model.trust_remote_code
-    trained, is_adapter = _trained(config, model, source), config.method.adapters and not merge
+    stock = empty_model(read_stock_config(skeleton, trust, model))
+    trained, is_adapter = _trained(config, model, stock, source), config.method.adapters and not merge
     stored_as = _DTYPES[dtype] if dtype else torch.float32 if is_adapter else _compute_dtype(config)
     with drafted(output) as draft:
         shutil.copytree(skeleton, draft, copy_function=shutil.copyfile)
         draft.chmod(draft.stat().st_mode | 0o200)  # the run may be read-only
         make_tokenizer_portable(draft)
         if is_adapter:
-            _write_adapter(draft, config, model, stored_as, trained)
+            _write_adapter(draft, config, model, stock, stored_as, trained)
             return
         stored = ModelWeights(base, model, trust) if base and (merge or model.has_untrained_tensors) else None
         assert stored or not (merge or model.has_untrained_tensors), "the base model is needed"
-        names = stored.names if stored else StoredNames(empty_model(read_stock_config(skeleton, trust, model)))
+        names = stored.names if stored else StoredNames(stock)
         merger = _Merge(config, model, trained, stored, stored_as) if stored and merge else None
         write_model(draft, model, names, merger.value if merger else trained, stored_as, stored)
         if merger:
             merger.warn_of_rounding()
 
 
-def _trained(config: Config, model: Architecture, source: Checkpoint | Path) -> Values:
+def _trained(config: Config, model: Architecture, stock: Any, source: Checkpoint | Path) -> Values:
     if not isinstance(source, Path):
         state = read_state(source, "weights")
         return lambda name, _: state[name]
     if not config.method.adapters:
         return ModelWeights(source, model, config.model.trust_remote_code).get
-    adapters, names = TensorFiles([source / _ADAPTER_FILE]), peft_names(model, config.method)
+    adapters, names = TensorFiles([source / _ADAPTER_FILE]), _stored_adapter_names(config, model, stock)
     return lambda name, _: adapters[names[name]]
 
 
-def _write_adapter(folder: Path, config: Config, model: Architecture, dtype: torch.dtype, value: Values) -> None:
-    stock_config = read_stock_config(folder, config.model.trust_remote_code, model)
-    trained, names = model.adapter_shapes(config.method), peft_names(model, config.method)
+def _stored_adapter_names(config: Config, model: Architecture, stock: Any) -> dict[str, str]:
+    stored, names = StoredNames(stock), peft_names(model, config.method)
+    modules = {name: name.partition(".lora_")[0] for name in names}
+    return {name: names[name].replace(module, stored.for_peft(module)) for name, module in modules.items()}
+
+
+def _write_adapter(
+    folder: Path, config: Config, model: Architecture, stock: Any, dtype: torch.dtype, value: Values
+) -> None:
+    trained, names = model.adapter_shapes(config.method), _stored_adapter_names(config, model, stock)
     written = {stored: name for name, stored in names.items()}
-    if decoder := decoder_in_causal_class(stock_config):  # on that class, peft would find no weights, and go on
+    if decoder := decoder_in_causal_class(stock.config):  # on that class, peft would find no weights, and go on
         written |= {stored.replace(model.paths.decoder, decoder, 1): name for stored, name in written.items()}
     shapes = {stored: trained[name] for stored, name in written.items()}
     tensors = (finite(name, value(name, trained[name]), dtype) for name in written.values())
     write_tensors(folder / _ADAPTER_FILE, shapes, dtype, tensors)
-    settings = lora_config(config, model, empty_model(stock_config))
+    settings = lora_config(config, model, stock)
     settings.inference_mode = True
     settings.save_pretrained(folder)
     (folder / "config.json").unlink()  # with it, transformers would look for a whole model here

@@ -75,7 +75,7 @@ def _pieces(
     frozen = model.frozen
     trained = {name: shape for name, shape in model.parameter_shapes.items() if name not in frozen}
 
-    def make(source: Source) -> dict[str, Tensor]:
+    def make(source: Source, dtype: torch.dtype) -> dict[str, Tensor]:
         values = {}
         for name, shape in source.shapes.items():
             first = model.ties.get(name, name)
@@ -92,7 +92,8 @@ def _pieces(
             empty = names.revert(
                 source, {name: torch.empty(shape, device="meta") for name, shape in source.shapes.items()}
             )
-            yield _Piece({name: tuple(each.shape) for name, each in empty.items()}, dtype, partial(make, source))
+            own = torch.float32 if names.stays_in_fp32(source.first) else dtype
+            yield _Piece({name: tuple(each.shape) for name, each in empty.items()}, own, partial(make, source, own))
         else:
             untouched += source.parts
     for name in untouched:

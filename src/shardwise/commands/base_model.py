@@ -13,9 +13,9 @@ from shardwise.errors import UserError
 from shardwise.spec.architecture import Architecture
 from shardwise.stored import hub
 from shardwise.stored.cache import cached
-from shardwise.stored.describe import folder_architecture
+from shardwise.stored.describe import architecture_from, folder_architecture
 from shardwise.stored.portable import carry_processor, carry_tokenizer, plain_config, write_json
-from shardwise.stored.tensors import read_model_json, stored_tensors
+from shardwise.stored.tensors import has_own_head, read_model_json, stored_tensors
 from shardwise.stored.untrained import untrained_tokens
 
 log = logging.getLogger(__name__)
@@ -97,10 +97,10 @@ def write_skeleton(config: Config, data: PreparedData, skeleton: Path) -> None:
         shutil.copyfile(file, skeleton / file.name)
 
     settings = plain_config(read_model_json(base / "config.json"))
-    if not folder_architecture(base, config.model).tied:
-        for each in (settings.get("text_config") or {}, settings):
-            if each is settings or each.get("tie_word_embeddings"):
-                each["tie_word_embeddings"] = False
+    stated = architecture_from(settings, config.model.name, base if config.model.trust_remote_code else None)
+    if stated.tied and has_own_head(base, stated):
+        for each in (settings, settings.get("text_config") or {}):
+            each["tie_word_embeddings"] = False
     write_json(skeleton / "config.json", settings)
 
     generation = _generation_settings(base)

@@ -35,6 +35,7 @@ class MicroBatch:
     label_sequences: NDArray[np.int64]  # each label's sequence, by its number in the step
     label_weights: NDArray[np.float32]
     step_sequences: int = 1
+    first_row: int = 0  # of the whole micro-batch, where a rank has only some
 
     def weighted(self, weights: NDArray[np.floating]) -> "MicroBatch":
         """`weights` has one for each of the step's sequences."""

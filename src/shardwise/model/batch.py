@@ -19,7 +19,7 @@ class Batch:
             return torch.from_numpy(array).to(device, non_blocking=True)
 
         self.tokens = put(packed.tokens)[None]
-        self.positions = put(packed.positions)[None]
+        self.positions, self.first_row = put(packed.positions)[None], packed.first_row
         self.label_rows = put(packed.label_rows)
         self.labels, self.label_weights = put(packed.labels), put(packed.label_weights)
         self.label_sequences, self.step_sequences = put(packed.label_sequences), packed.step_sequences

@@ -15,7 +15,7 @@ from shardwise.config import Config
 from shardwise.model.adapters import add_adapters
 from shardwise.model.blueprint import Blueprint
 from shardwise.model.matmul import tune_for_this_cpu
-from shardwise.model.mixers import keep_sequences_apart
+from shardwise.model.mixers import keep_sequences_apart, rotate_by_own_length
 from shardwise.model.norm import fuse_norms
 from shardwise.model.packed import PackedModel
 from shardwise.model.stock import read_stock_config, stock_model
@@ -59,6 +59,9 @@ def packed_model(blueprint: Blueprint, placement: AbstractContextManager) -> Pac
             keep_sequences_apart(stock.get_submodule(f"{path}.{mixer}"))
         for block in layer.irregular:
             stock.get_submodule(f"{path}.{block}").register_forward_hook(_give_every_parameter_a_gradient)
+    for module in stock.modules() if architecture.length_dependent_rope else ():
+        if hasattr(module, "rope_type"):
+            rotate_by_own_length(module)
     tune_for_this_cpu(model, blueprint)
     return model
 

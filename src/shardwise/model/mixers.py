@@ -1,9 +1,10 @@
 """Recurrent and convolution layers know nothing of packing, so each sequence goes through them alone.
 
 A shared prefix is computed again for each sequence there, and still only once in the attention layers and MLPs.
+Rotary embeddings whose frequencies depend on the sequence's length get each alone too.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -30,6 +31,27 @@ def mixing(batch: Batch) -> Iterator[None]:
 def keep_sequences_apart(mixer: nn.Module) -> None:
     """Inside the module's call, so that an engine's hooks on it run once on every rank."""
     mixer.forward = partial(_each_sequence, mixer)
+
+
+def rotate_by_own_length(rotary: nn.Module) -> None:
+    rotary.forward = partial(_rotations, rotary)
+
+
+def _rotations(rotary: nn.Module, hidden: Tensor, position_ids: Tensor, *args: Any, **options: Any) -> Any:
+    def of(length: int) -> Any:
+        positions = torch.arange(length, device=position_ids.device).expand(*position_ids.shape[:-1], -1)
+        return type(rotary).forward(rotary, hidden, positions, *args, **options)
+
+    def joined(parts: Sequence[Tensor]) -> Tensor:
+        """This rank's rows. Under context parallelism they may end in padding."""
+        whole, rows = torch.cat(list(parts), dim=1), torch.arange(position_ids.shape[-1], device=position_ids.device)
+        return whole[:, (rows + batch.first_row).clamp(max=whole.shape[1] - 1)]
+
+    batch, outputs = current_batch.get(), []
+    for length in batch.key_lengths:
+        of(1)  # dynamic RoPE would keep the frequencies of a longer sequence before
+        outputs.append(of(length))
+    return tuple(map(joined, zip(*outputs, strict=True))) if isinstance(outputs[0], tuple) else joined(outputs)
 
 
 def _each_sequence(mixer: nn.Module, *args: Any, **options: Any) -> Any:

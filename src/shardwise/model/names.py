@@ -41,7 +41,7 @@ class StoredNames:
         self._stock, state = stock, stock.state_dict()
         self.stored = stored = stored or self.as_saved({name: tuple(value.shape) for name, value in state.items()})
         conversions = get_model_conversion_mapping(stock)
-        renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+        self._renamings = renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
         converters = [each for each in conversions if isinstance(each, WeightConverter)]
         by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
 
@@ -86,6 +86,17 @@ class StoredNames:
         """What `save_pretrained` would make of these parameters."""
         empty = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
         return _shapes(revert_weight_conversion(self._stock, empty))
+
+    def for_peft(self, module: str) -> str:
+        """peft renames an adapter's modules as if they were stored ones, and some renamings spoil a name in memory."""
+        weight = f"{module}.weight"
+        if weight not in self.sources or rename_source_key(weight, self._renamings, [])[0] == weight:
+            return module
+        return next(iter(self.sources[weight].parts)).removesuffix(".weight")
+
+    def stays_in_fp32(self, name: str) -> bool:
+        """Whatever dtype transformers loads the rest in, as some routers do."""
+        return any(re.search(pattern, name) for pattern in self._stock._keep_in_fp32_modules_strict or ())
 
     def passed_over(self) -> list[str]:
         """Of the tensors that have no place in the model, those that it is known to come with."""

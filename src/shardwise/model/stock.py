@@ -20,6 +20,8 @@ def read_stock_config(folder: Path, trust: bool = False, architecture: Architect
     """`architecture` says whether the head is tied."""
     stock_config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
     stock_config.trusted_code = str(folder) if trust else None
+    if text_config(stock_config) is not stock_config:
+        stock_config.text_config.dtype = None  # the wrapper would build its buffers in that one
     for each in (stock_config, text_config(stock_config)):
         each.return_dict, each.output_attentions, each.output_hidden_states = True, False, False
         if getattr(each, "output_router_logits", False):

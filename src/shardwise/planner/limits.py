@@ -57,7 +57,6 @@ def layout_dependence(config: Config, model: Architecture) -> list[str]:
     used = {
         "dropout": model.dropout or (config.method.adapters and config.method.dropout),
         "an expert-balancing loss": config.model.balancing_loss,
-        "length-dependent RoPE": model.length_dependent_rope,
     }
     return [name for name, is_used in used.items() if is_used]
 

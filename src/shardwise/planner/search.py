@@ -93,7 +93,7 @@ def any_fits(config: Config, workload: Workload) -> bool:
         budget, checkpointing = next(_budgets(config, workload, layout)), _checkpointing(config, workload.model)[0]
         return Candidate.of(config, workload, replace(layout, micro_tokens=budget, checkpointing=checkpointing))
 
-    plain, further = _layouts(config, workload.model)
+    plain, further = _layouts(config, workload.model, only_lean=True)
     if plain and not plain[0].offloads and not plain[0].split_axes:  # spares trying hundreds
         whole = Placement.of(config, workload.model, plain[0])
         (stage,) = whole.stages
@@ -102,10 +102,11 @@ def any_fits(config: Config, workload: Workload) -> bool:
     return any(leanest(layout).fits for layout in itertools.chain(plain, further))
 
 
-def _layouts(config: Config, model: Architecture) -> tuple[list[Layout], Iterable[Layout]]:
+def _layouts(config: Config, model: Architecture, only_lean: bool = False) -> tuple[list[Layout], Iterable[Layout]]:
     """The plain layouts, and those that are worth their complexity only where they win.
 
-    Their micro-batch size and checkpointing are for `_best_size` to choose.
+    Their micro-batch size and checkpointing are for `_best_size` to choose. `only_lean` tries each mesh just under the
+    strategy that shards the most.
     """
     unsized = {"strategy.name": "ddp", "compute.micro_tokens": 1, "compute.gradient_checkpointing": "none"}
     start = layout_of(config.replace(unsized), model)
@@ -120,11 +121,13 @@ def _layouts(config: Config, model: Architecture) -> tuple[list[Layout], Iterabl
     plain = layouts = [layout for strategy in strategies for layout in _under(config, model, start, strategy)]
     if start.world_size == 1 or config.hardware.is_cpu:  # sharding is for memory alone here
         plain = [layout for layout in layouts if layout.strategy.name == "ddp"] or layouts
+    for_meshes = [strategy for strategy in strategies if strategy.is_mesh]
+    if only_lean:
+        for_meshes = sorted(for_meshes, key=lambda strategy: (-strategy.stage, strategy.is_hybrid))[:1]
     split = (
         layout
         for mesh in _open_meshes(config, model, start)
-        for strategy in strategies
-        if strategy.is_mesh
+        for strategy in for_meshes
         for layout in _under(config, model, mesh, strategy)
     )
     return plain, itertools.chain((layout for layout in layouts if layout not in plain), split)

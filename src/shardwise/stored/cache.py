@@ -16,7 +16,7 @@ from shardwise.files import write_atomically
 _DECIDING_PACKAGES = ("admission", "engines", "model", "spec", "stored")
 
 
-def cached(question: object, answer: Callable[[], str]) -> str:
+def cached(question: object, answer: Callable[[], str], is_final: Callable[[str], bool] = bool) -> str:
     """Of several processes that ask at once, one works. Where the cache cannot be written, each does."""
     name = hashlib.sha256(json.dumps([question, _software()], sort_keys=True).encode()).hexdigest()[:20]
     path = cache_folder() / "models" / f"{name}.json"
@@ -28,9 +28,9 @@ def cached(question: object, answer: Callable[[], str]) -> str:
         with suppress(OSError, ValueError):
             json.loads(text := path.read_text())
             return text
-        text = answer()
-        with suppress(OSError):
-            write_atomically(path, text)
+        if is_final(text := answer()):
+            with suppress(OSError):
+                write_atomically(path, text)
         return text
 
 

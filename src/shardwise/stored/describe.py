@@ -25,9 +25,11 @@ from shardwise.stored.tensors import has_own_head, read_model_json
 log = logging.getLogger(__name__)
 
 PRESET_FOLDER = Path(__file__).with_name("presets")
+UNTRIED = "two processes on this machine could not try it"  # an obstacle that may be gone next time
 
 _ADMISSION_SECONDS = 600
 _NO_PART_OF_THE_MODEL = ("dtype", "torch_dtype", "transformers_version", "_name_or_path")
+_TIE = "tie_word_embeddings"
 _ON_ONE_CORE = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
 
@@ -48,7 +50,8 @@ def folder_architecture(folder: Path, model: Model, skeleton: Path | None = None
         problem = f"is not a model's config ({error}). Use the one that came with the model."
         raise UnrunnableError(f"{path} {problem}") from None
     if skeleton and skeleton.is_dir():
-        is_untied = read_model_json(skeleton / "config.json").get("tie_word_embeddings") is False
+        recorded, stated = (each.get(_TIE) for each in (read_model_json(skeleton / "config.json"), settings))
+        is_untied = recorded is False and stated is not False
     else:
         is_untied = architecture.tied and has_own_head(folder, architecture)
     return architecture.untied() if is_untied else architecture
@@ -58,7 +61,7 @@ def architecture_from(settings: dict[str, Any], name: str, code: Path | None = N
     """`settings` are a config.json's, and `code` is the folder of Python files that the user trusts."""
     settings = {key: value for key, value in plain_config(settings).items() if key not in _NO_PART_OF_THE_MODEL}
     sources = code and [file.read_text() for file in sorted(code.glob("*.py"))]
-    answer = cached([settings, sources], lambda: _admit(settings, name, code))
+    answer = cached([settings, sources], lambda: _admit(settings, name, code), lambda text: UNTRIED not in text)
     return architecture_from_json(answer)
 
 

@@ -20,7 +20,9 @@ def plain_config(settings: dict[str, Any]) -> dict[str, Any]:
     settings = {key: value for key, value in settings.items() if key not in CONFIG_KEYS}
     rope = dict(settings.get("rope_scaling") or settings.get("rope_parameters") or {})
     if rope and not any(isinstance(value, dict) for value in rope.values()):  # version 4 has none by type of layer
-        settings |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+        settings |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+        if "partial_rotary_factor" not in rope:  # some models with one have other names for these two outside it
+            rope.pop("rope_theta", None)
         settings["rope_scaling"] = None if rope.get("rope_type", rope.get("type", "default")) == "default" else rope
     return settings
 

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from shardwise.config import Config
 from shardwise.doctor.training.sample import Row
 from shardwise.model.adapters import initial_adapter, lora_config, peft_names
-from shardwise.model.stock import stock_class
+from shardwise.model.stock import empty_model, stock_class
 from shardwise.stored.describe import folder_architecture
 
 
@@ -57,15 +57,17 @@ def load(folder: Path, method: str) -> Any:
 def train(config: Config, rows: list[Row], eval_rows: list[Row]) -> Trained:
     """One pass over the rows in their order, at a constant rate."""
     model = load(Path(config.model.name), config.method.name)
-    trained = dict(model.named_parameters())
+    architecture = folder_architecture(Path(config.model.name), config.model)
+    trained = {architecture.ties.get(name, name): parameter for name, parameter in model.named_parameters()}
     if config.method.adapters:
         from peft import get_peft_model
 
-        architecture = folder_architecture(Path(config.model.name), config.model)
         model = get_peft_model(model, lora_config(config, architecture, model))
         names = {theirs: ours for ours, theirs in peft_names(architecture, config.method).items()}
         trained = {names[name.replace(".default", "")]: p for name, p in model.named_parameters() if p.requires_grad}
-    else:  # text does not reach a tower for images
+    else:  # text does not reach a tower for images, and `from_pretrained` thaws what the class has frozen
+        for name, parameter in empty_model(model.config).named_parameters():
+            model.get_parameter(name).requires_grad_(parameter.requires_grad)
         summed_loss(model, max(rows, key=lambda row: len(row["labels"]))).backward()
         trained = {name: parameter for name, parameter in trained.items() if parameter.grad is not None}
         model.zero_grad()
@@ -77,6 +79,7 @@ def train(config: Config, rows: list[Row], eval_rows: list[Row]) -> Trained:
     optimizer = torch.optim.AdamW(groups, config.optim.lr)
 
     steps = []
+    model.train()
     for start in range(0, len(rows), config.train.batch_size):
         batch, loss = rows[start : start + config.train.batch_size], 0.0
         for row in batch:
@@ -92,7 +95,7 @@ def train(config: Config, rows: list[Row], eval_rows: list[Row]) -> Trained:
         steps.append({"loss": loss, "grad_norm": norm})
     return Trained(
         steps=steps,
-        eval_loss=mean_loss(model, eval_rows),
+        eval_loss=mean_loss(model.eval(), eval_rows),
         initial=initial,
         weights={name: parameter.detach() for name, parameter in trained.items()},
         exp_avg={name: optimizer.state[parameter]["exp_avg"] for name, parameter in trained.items()},

@@ -34,6 +34,7 @@ def own_tokens(batch: MicroBatch, mesh: DeviceMesh) -> MicroBatch:
 
     return replace(
         batch,
+        first_row=start,
         tokens=shard(batch.tokens),
         positions=shard(batch.positions),
         label_rows=own(batch.label_rows - start),
