@@ -16,9 +16,12 @@ import traceback
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
+from unittest.mock import patch
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import transformers
@@ -29,7 +32,7 @@ from docs.generate import row
 from shardwise.admission.twin import NoTwinError, find_twin
 from shardwise.engines.ranks import Ranks
 from shardwise.errors import UserError, first_line
-from shardwise.model.stock import empty_model
+from shardwise.model.stock import empty_model, use_attention
 from shardwise.private import forget_layout
 from shardwise.spec.layout import AXES
 from shardwise.stored.describe import architecture_from
@@ -46,7 +49,8 @@ what is allowed: each model is [tested when it is first used](models.md#how-a-mo
 Each type's default config was admitted at its full size, as a decoder where it can be either. A small model of the
 type was then saved, and trained for two steps in fp32: on one process in full and with LoRA, and on two under `ddp`,
 `fsdp_full_shard` and `zero3`. Losses, gradient norms and the exports' losses were compared with plain
-transformers and peft. A type that is noisy in training whatever its config says could not be compared.
+transformers and peft, under eager attention. One type with sparse attention (`kolibri1_1`) runs with stock SDPA and is
+compared with that, since transformers' own two kernels give it different losses.
 
 **Of the {built} types that could be built, {trains} train, and {wrong} differ.**
 
@@ -89,7 +93,7 @@ def try_type(kind):
         twin, _ = find_twin(real)
         if twin.is_noisy:
             return "not compared", "", "it is noisy in training"
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, reference_attention(twin, model):
             train_a_small_one(twin, Path(folder))
     except NoTwinError:
         return "not compared", "", model.packing_reason
@@ -99,6 +103,22 @@ def try_type(kind):
         print(kind, traceback.format_exc(limit=-3)[-1200:], file=sys.stderr)
         return "differs" if isinstance(error, AssertionError) else "fails", "", first_line(error)
     return WAYS[model.packing], ", ".join(axis for axis in AXES if axis not in model.obstacles), model.packing_reason
+
+
+def reference_attention(twin, model):
+    """Eager, unless the model runs with stock SDPA and rounding flips one of its own choices between the two."""
+    if model.packing != "single" or model.stock_attention != "sdpa":
+        return nullcontext()
+
+    def losses(attention):
+        use_attention(twin.stock.config, attention)
+        return [reference.summed_loss(twin.stock, each).item() for each in ROWS]
+
+    def load(*arguments, eager=reference.load):
+        use_attention((stock := eager(*arguments)).config, "sdpa")
+        return stock
+
+    return nullcontext() if np.allclose(losses("sdpa"), losses("eager")) else patch.object(reference, "load", load)
 
 
 def train_a_small_one(twin, folder):

@@ -19,6 +19,7 @@ from shardwise.admission.twin import NoTwinError, Twin, find_twin
 from shardwise.admission.watch import Behaviour, watch
 from shardwise.errors import UserError, first_line
 from shardwise.model.compare import TOLERANCES, difference
+from shardwise.model.names import StoredNames
 from shardwise.model.stock import empty_model, read_stock_config, stock_class, text_config
 from shardwise.private import times_changed
 from shardwise.spec.architecture import Architecture, Feature
@@ -179,9 +180,11 @@ def _has_balancing_loss(twin: Twin) -> bool:
 
 
 def _without_what_peft_refuses(model: Architecture, twin: Twin) -> Architecture:
-    """Fused kernels for a GPU read some of a mixer's weights directly, past any adapter. peft knows which."""
+    """It takes no adapter on some of a mixer's layers, and cannot find one under some names."""
     names = {each.name for kind in model.kinds for each in kind.projections if each.block == "mixer"}
     refused = {name for name in names if not _peft_takes(twin, name)}
+    stored, own = StoredNames(twin.empty), {path for path, _ in twin.empty.named_modules()}
+    refused |= {each.name for path, each in model.projections.items() if path in own and not stored.for_peft(path)}
 
     def marked(kind: Any) -> Any:
         plain = {"is_adaptable": False, "is_quantisable": False}

@@ -83,7 +83,7 @@ def _trained(config: Config, model: Architecture, stock: Any, source: Checkpoint
 def _stored_adapter_names(config: Config, model: Architecture, stock: Any) -> dict[str, str]:
     stored, names = StoredNames(stock), peft_names(model, config.method)
     modules = {name: name.partition(".lora_")[0] for name in names}
-    return {name: names[name].replace(module, stored.for_peft(module)) for name, module in modules.items()}
+    return {name: names[name].replace(module, stored.for_peft(module) or module) for name, module in modules.items()}
 
 
 def _write_adapter(

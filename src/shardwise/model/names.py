@@ -87,12 +87,17 @@ class StoredNames:
         empty = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
         return _shapes(revert_weight_conversion(self._stock, empty))
 
-    def for_peft(self, module: str) -> str:
-        """peft renames an adapter's modules as if they were stored ones, and some renamings spoil a name in memory."""
-        weight = f"{module}.weight"
-        if weight not in self.sources or rename_source_key(weight, self._renamings, [])[0] == weight:
-            return module
-        return next(iter(self.sources[weight].parts)).removesuffix(".weight")
+    def for_peft(self, module: str) -> str | None:
+        """The name under which peft, which renames an adapter's modules as if they were stored ones, finds this one."""
+        source = self.sources.get(f"{module}.weight")
+        stored = [part.removesuffix(".weight") for part in source.parts] if source else []
+        for name in (module, *stored[:1]):
+            if (
+                not source
+                or rename_source_key(f"{name}.lora_A.weight", self._renamings, [])[0] == f"{module}.lora_A.weight"
+            ):
+                return name
+        return None
 
     def stays_in_fp32(self, name: str) -> bool:
         """Whatever dtype transformers loads the rest in, as some routers do."""
