@@ -30,6 +30,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from docs.generate import row
 from shardwise.admission.twin import NoTwinError, find_twin
+from shardwise.doctor.training import reference
 from shardwise.engines.ranks import Ranks
 from shardwise.errors import UserError, first_line
 from shardwise.model.stock import empty_model, use_attention
@@ -37,7 +38,7 @@ from shardwise.private import forget_layout
 from shardwise.spec.layout import AXES
 from shardwise.stored.describe import architecture_from
 from tests import warm
-from tests.admission.enrol import assert_steps, enrol, trainer_of
+from tests.admission.enrol import ROWS, assert_steps, enrol, trainer_of
 
 PAGE = Path(__file__).with_name("model-types.md")
 INTRODUCTION = """\
