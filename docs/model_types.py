@@ -16,10 +16,8 @@ import traceback
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -50,8 +48,7 @@ what is allowed: each model is [tested when it is first used](models.md#how-a-mo
 Each type's default config was admitted at its full size, as a decoder where it can be either. A small model of the
 type was then saved, and trained for two steps in fp32: on one process in full and with LoRA, and on two under `ddp`,
 `fsdp_full_shard` and `zero3`. Losses, gradient norms and the exports' losses were compared with plain
-transformers and peft, under eager attention. One type with sparse attention (`kolibri1_1`) runs with stock SDPA and is
-compared with that, since transformers' own two kernels give it different losses.
+transformers and peft, under eager attention.
 
 **Of the {built} types that could be built, {trains} train, and {wrong} differ.**
 
@@ -94,7 +91,9 @@ def try_type(kind):
         twin, _ = find_twin(real)
         if twin.is_noisy:
             return "not compared", "", "it is noisy in training"
-        with tempfile.TemporaryDirectory() as folder, reference_attention(twin, model):
+        if model.packing == "single" and model.stock_attention == "sdpa" and is_chaotic(twin):
+            return "not compared", "", "transformers' own SDPA and eager attention give it different losses"
+        with tempfile.TemporaryDirectory() as folder:
             train_a_small_one(twin, Path(folder))
     except NoTwinError:
         return "not compared", "", model.packing_reason
@@ -106,20 +105,14 @@ def try_type(kind):
     return WAYS[model.packing], ", ".join(axis for axis in AXES if axis not in model.obstacles), model.packing_reason
 
 
-def reference_attention(twin, model):
-    """Eager, unless the model runs with stock SDPA and rounding flips one of its own choices between the two."""
-    if model.packing != "single" or model.stock_attention != "sdpa":
-        return nullcontext()
+def is_chaotic(twin):
+    """Where rounding flips the model's own choices, as in a sparse attention, stock kernels disagree too."""
 
     def losses(attention):
         use_attention(twin.stock.config, attention)
         return [reference.summed_loss(twin.stock, each).item() for each in ROWS]
 
-    def load(*arguments, eager=reference.load):
-        use_attention((stock := eager(*arguments)).config, "sdpa")
-        return stock
-
-    return nullcontext() if np.allclose(losses("sdpa"), losses("eager")) else patch.object(reference, "load", load)
+    return not np.allclose(losses("sdpa"), losses("eager"))
 
 
 def train_a_small_one(twin, folder):
