@@ -51,6 +51,9 @@ def project(tmp_path_factory):
         "question,answer\n" + "".join(f"{q},{a}\n" for q, a in map(dict.values, rows))
     )
     (folder / "my.yaml").write_text("model: ./tiny\ndata: {path: chats.jsonl}\n")
+    switches = "{% if enable_thinking %}Effort: {{ reasoning_effort }}{% endif %}"
+    (folder / "thinking.jinja").write_text(switches + tokenizer.chat_template)
+    (folder / "mine.yaml").write_text("model.chat_template: thinking.jinja\n")
     (folder / "site.yaml").write_text("memory_gib: 79\npeak_tflops: 989\ndevices_per_node: 4\n")
     shardwise("train", "my.yaml", "method=lora", "train.steps=2", "hardware=cpu", "run.dir=finished", cwd=folder)
     return folder
