@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -157,7 +158,10 @@ def test_a_vision_models_export_is_whole_and_loads_as_either_class(tmp_path, met
     torch.testing.assert_close(
         [after[name] for name in untouched], [before[name] for name in untouched], rtol=0, atol=0
     )
-    for load in (lambda folder: reference.load(folder, "full"), AutoModelForCausalLM.from_pretrained):
+    for load in (
+        partial(reference.load, method="full"),
+        partial(AutoModelForCausalLM.from_pretrained, dtype="float32"),
+    ):
         models = [load(whole)]
         if method == "lora":
             from peft import PeftModel

@@ -5,6 +5,8 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
 from shardwise.config import Config
 from shardwise.files import write_atomically
 from shardwise.model.generate import TextGenerator
@@ -33,6 +35,7 @@ class Evaluation(Observer):
 
 
 def write_samples(config: Config, folder: RunFolder, base: Path) -> None:
+    unset_hf_deepspeed_config()  # with ZeRO-3's, transformers would partition each model that it loads
     system = [{"role": "system", "content": config.data.system}] if config.data.system else []
 
     def answers(weights: Path, adapter: Path | None = None) -> list[str]:
