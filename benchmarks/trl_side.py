@@ -122,6 +122,7 @@ def main(path):
         padding_free=job["padding_free"],
         pad_to_multiple_of=None,
         use_liger_kernel=job["liger"],
+        router_aux_loss_coef=0.0,  # as in Shardwise, unless it is asked for
         bf16=job["bf16"],
         use_cpu=not job["gpu"],
         deepspeed=OFFLOAD if job["offload"] else None,
