@@ -6,7 +6,7 @@ A refusal here is the rest of a sentence that begins with the model's name.
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
@@ -23,12 +23,10 @@ from shardwise.model.names import StoredNames
 from shardwise.model.stock import empty_model, read_stock_config, stock_class, text_config
 from shardwise.private import times_changed
 from shardwise.spec.architecture import Architecture, Feature
-from shardwise.spec.layout import AXES
 from shardwise.stored.tensors import read_model_json
 
 _CHOOSE = "Choose a model that continues a text, one that AutoModelForCausalLM loads."
 _ENCODER = f"is an encoder: its tokens see those after them, so it cannot learn to predict them. {_CHOOSE}"
-_FEATURES: tuple[Feature, ...] = (*AXES, "full", "selective", "compile", "fused_norm", "balancing_loss")  # type: ignore[assignment]
 
 
 def admit(folder: Path, trust: bool = False) -> Architecture:
@@ -85,7 +83,7 @@ def _without_a_twin(real: PreTrainedModel, reason: str) -> Architecture:
         raise UserError(f"has no embedding of tokens followed by a list of layers. {_CHOOSE}") from None
     if any(0 in shape for shape in model.parameter_shapes.values()):
         raise UserError("has a size of 0 in its config.json. Use the one that came with it.")
-    obstacles = dict.fromkeys(_FEATURES, reason)
+    obstacles = dict.fromkeys(get_args(Feature), reason)
     return replace(model, packing="single", packing_reason=reason, has_plain_head=False, obstacles=obstacles)
 
 
