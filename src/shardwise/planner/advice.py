@@ -71,11 +71,12 @@ def caveats(model: Architecture) -> list[str]:
         "recurrent or convolution layers": model.has_mixers,
         "attention with a cap or sinks": any(kind.has_cap_or_sinks for kind in model.kinds),
         "latent attention": any(kind.has_latent_attention for kind in model.kinds),
-        "experts": model.has_experts,
         "one sequence at a time": model.packing == "single",
     }
     if names := [name for name, applies in uncalibrated.items() if applies]:
         found.append(f"Predictions are not calibrated against any GPU run for {' or '.join(names)}.")
+    if model.has_experts:
+        found.append("Predictions for experts have been compared with only one published GPU run.")
     return found
 
 
