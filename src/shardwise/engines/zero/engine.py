@@ -34,7 +34,7 @@ from shardwise.model.weights import Weights
 class ZeroEngine(Engine):
     def __init__(self, blueprint: Blueprint, ranks: Ranks, weights: Weights, deepspeed_json: Path) -> None:
         super().__init__(blueprint, ranks)
-        self.stage = self.layout.strategy.stage
+        self.stage, self._has_updated = self.layout.strategy.stage, False
         settings = json.loads(deepspeed_json.read_text())
         if self.layout.offload == "nvme":
             build_nvme_ops()
@@ -76,6 +76,9 @@ class ZeroEngine(Engine):
     def update(self, lr: float) -> float:
         for group in self.optimizer.param_groups:
             group["lr"] = lr
+        if not self._has_updated:  # Adam's state is about to be made
+            self._has_updated = True
+            _return_freed_memory()
         if self.stage == 0:  # it clips, but neither reports the norm nor looks at it
             norm = float(torch.cat([row_norms(value.grad) for value in self.trained.values()]).double().norm())
             require_finite("gradient norm", norm)
@@ -161,6 +164,6 @@ def _shape(parameter: Any) -> tuple[int, ...]:
 
 
 def _return_freed_memory() -> None:
-    """DeepSpeed copies the weights into flat buffers, and glibc would keep the holes where they were."""
+    """glibc keeps the holes that copied and gathered weights leave, and DeepSpeed's flat buffers fit in none."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
