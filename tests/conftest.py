@@ -13,6 +13,8 @@ from tests import warm
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and spinning threads would starve each other
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of several hundred processes compiles the package again
+# Otherwise gloo's polling thread pre-empts the one that holds its lock, and spins for that lock on a shared core.
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the commands that tests start would ignore it too
 
 # The tiny projects and stand-ins that several packages' tests use.
@@ -56,8 +58,12 @@ def pytest_runtest_makereport(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache(tmp_path_factory):
-    os.environ["SHARDWISE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+def _own_cache(tmp_path_factory, worker_id):
+    """The workers share what is known of models, since admitting one takes seconds."""
+    os.environ["SHARDWISE_CACHE"] = str(cache := tmp_path_factory.mktemp("cache"))
+    if worker_id != "master":
+        (shared := tmp_path_factory.getbasetemp().parent / "models").mkdir(exist_ok=True)
+        (cache / "models").symlink_to(shared)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -18,7 +18,7 @@ import sys
 _FOLDER = "SHARDWISE_TEST_WARM"
 _READ_ON_IMPORT = ("HF_", "XDG_", "HOME", "PYTHONPATH", "PYTHON_EXEC")
 _PRELOADED = """
-    torch._dynamo torch.distributed.run torch.distributed.fsdp torch.distributed.tensor
+    torch._dynamo torch._inductor.compile_fx torch.distributed.run torch.distributed.fsdp torch.distributed.tensor
     transformers.models.auto.modeling_auto transformers.models.auto.tokenization_auto accelerate.commands.accelerate_cli
     transformers.models.llama.modeling_llama transformers.models.mistral.modeling_mistral peft
     matplotlib.figure matplotlib.backends.backend_svg hydra pydantic.main jinja2 typer rich.console
@@ -105,6 +105,7 @@ def _serve(folder):
     gc.disable()
     for module in _PRELOADED.split():
         importlib.import_module(module)
+    _compose_common_choices()
     listeners = {name: socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) for name in ("plain", "deepspeed")}
     for name, listener in listeners.items():
         listener.bind(f"{folder}/{name}")
@@ -127,6 +128,16 @@ def _serve(folder):
             if not os.fork():
                 gc.enable()
                 _attend(client, Path(folder))
+
+
+def _compose_common_choices():
+    """Hydra takes a tenth of a second for each, and a process remembers them."""
+    from shardwise.config.groups import group_choices, group_settings
+
+    group_settings("hardware", "cpu")
+    for group in ("strategy", "method", "offload"):
+        for choice in group_choices(group):
+            group_settings(group, choice)
 
 
 def _attend(client, folder):
