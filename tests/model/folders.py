@@ -69,7 +69,8 @@ def store_in_four_bits(folder, skipped="layers.1.self_attn", **options):
         if skipped not in name:
             stored[name], state = quantize_4bit(weight, **{"quant_type": "nf4", "blocksize": 64} | options)
             stored |= {f"{name}.{key}": tensor for key, tensor in state.as_dict(packed=True).items()}
-            values[name] = dequantize_4bit(stored[name], state)
+            state.shape = (1, weight.numel())  # the AVX-512 kernel is wrong where a block spans two rows
+            values[name] = dequantize_4bit(stored[name], state).view_as(weight)
     edit_tensors(folder, stored)
     edit_json(folder / "config.json", quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
     return values

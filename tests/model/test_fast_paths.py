@@ -121,6 +121,15 @@ def test_any_device_quantises_as_bitsandbytes_does_on_a_cpu(monkeypatch, device)
     assert torch.equal(ours.scales.cpu().view(torch.float32).flatten(), state.absmax)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_fused_kernel_unpacks_a_matrix_of_any_width(device):
+    generator = torch.Generator().manual_seed(0)
+    for width in range(1, 200):
+        blocks = quantised.quantise(torch.randn(5, width, generator=generator), torch.device(device))
+        fast, plain = (quantised.dequantise(blocks, (5, width), torch.float32, fused=fused) for fused in (True, False))
+        torch.testing.assert_close(fast, plain, rtol=1e-6, atol=0)
+
+
 def test_a_rank_quantises_only_its_share(base):
     weights, name = stored_weights(base), "model.layers.0.mlp.up_proj.weight"
     with Operators() as operators:

@@ -57,13 +57,14 @@ def dequantise(
     if fused:
         from bitsandbytes.functional import QuantState, dequantize_4bit
 
-        state = QuantState(
-            scales.flatten(), shape=torch.Size(shape), blocksize=form.block, quant_type=form.kind, dtype=dtype
-        )
-        return dequantize_4bit(codes.view(-1, 1)[: math.ceil(count / 2)], state)
-    levels = _levels(form, codes.device)
-    pairs = torch.cartesian_prod(levels, levels)  # what each byte stands for
-    values = pairs.index_select(0, codes.flatten().int()).view(len(codes), -1).mul_(scales)
+        # A row for each block: the AVX-512 kernel takes wrong scales where a block goes on into the next row.
+        rows = torch.Size((len(codes), form.block))
+        state = QuantState(scales.flatten(), shape=rows, blocksize=form.block, quant_type=form.kind, dtype=dtype)
+        values = dequantize_4bit(codes.view(-1, 1), state)
+    else:
+        levels = _levels(form, codes.device)
+        pairs = torch.cartesian_prod(levels, levels)  # what each byte stands for
+        values = pairs.index_select(0, codes.flatten().int()).view(len(codes), -1).mul_(scales)
     return values.view(-1)[:count].view(*shape).to(dtype)
 
 

@@ -50,7 +50,8 @@ def load(folder: Path, method: str) -> Any:
         layers = (each for each in model.get_decoder().children() if isinstance(each, torch.nn.ModuleList))
         for linear in next(layers).modules():
             if isinstance(linear, torch.nn.Linear | Conv1D):
-                linear.weight.data = dequantize_4bit(*quantize_4bit(linear.weight.data, quant_type="nf4"))
+                row = linear.weight.data.reshape(1, -1)  # the AVX-512 kernel is wrong where a block spans two rows
+                linear.weight.data = dequantize_4bit(*quantize_4bit(row, quant_type="nf4")).view_as(linear.weight)
     return model
 
 
