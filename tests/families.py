@@ -67,7 +67,7 @@ FAMILIES = {
         },
     },
     "qwen3_5_moe_text": _DELTA_NET | _ROUTED | {"num_experts": 8, "shared_expert_intermediate_size": 8},
-    "qwen3_moe": _ROUTED | {"num_experts": 8},
+    "qwen3_moe": _ROUTED | {"num_experts": 8, "norm_topk_prob": True},
     "smollm3": {"no_rope_layers": [1, 0]},
 }
 
