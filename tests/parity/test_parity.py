@@ -9,6 +9,16 @@ from shardwise.checkpoint.reader import read_state
 from tests.parity.cases import MAX_GRAD_NORM, MODELS, SAVE_AT, STEPS, each_case
 from tests.tiny import blueprint_of
 
+FP32 = {"loss": 1e-5, "grad_norm": 1e-4}
+
+
+def curve(steps):
+    return [(step["loss"], step["grad_norm"]) for step in steps]
+
+
+def within(steps, loss, grad_norm):
+    return [(pytest.approx(value, abs=loss), pytest.approx(norm, rel=grad_norm)) for value, norm in curve(steps)]
+
 
 def final_state(folder, kind):
     return dict(read_state(Checkpoint(folder / "checkpoints" / f"step-{STEPS:08d}"), kind))
@@ -27,9 +37,7 @@ def test_fp32_matches_the_reference(parity, case):
     assert any(step["grad_norm"] > MAX_GRAD_NORM for step in reference["steps"]), "clipping is not exercised"
     assert parity.result(case)["sequence_losses"] == pytest.approx(reference["sequence_losses"], rel=1e-5)
     for result, expected_steps, folder in both_runs(parity, case):
-        for got, expected in zip(result["steps"], expected_steps, strict=True):
-            assert got["loss"] == pytest.approx(expected["loss"], abs=1e-5)
-            assert got["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-4)
+        assert curve(result["steps"]) == within(expected_steps, **FP32)
         assert result["eval_loss"] == pytest.approx(reference["eval_loss"], abs=1e-5)
         weights = final_state(folder, "weights")
         assert weights.keys() == reference["weights"].keys()
@@ -43,10 +51,8 @@ def test_fp32_matches_the_reference(parity, case):
 def test_bf16_follows_the_reference(parity, case):
     reference, is_pure = parity.reference(case), case.settings["precision"] == "pure_bf16"
     for result, expected_steps, folder in both_runs(parity, case):
-        for got, expected in zip(result["steps"], expected_steps, strict=True):
-            assert got["loss"] == pytest.approx(expected["loss"], abs=5e-3)
-            assert got["grad_norm"] == pytest.approx(expected["grad_norm"], rel=3e-2)
-        assert result["steps"][0]["loss"] != pytest.approx(expected_steps[0]["loss"], abs=1e-6), "this ran in fp32"
+        assert curve(result["steps"]) == within(expected_steps, loss=5e-3, grad_norm=3e-2)
+        assert curve(result["steps"]) != within(expected_steps, **FP32), "this ran in fp32"
         for rank in result["ranks"]:
             assert rank["dtypes"] == ["torch.bfloat16" if is_pure else "torch.float32"]
             assert rank["buffer_dtypes"] == ["torch.float32"]
