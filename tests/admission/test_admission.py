@@ -53,6 +53,14 @@ def test_trusted_code_runs_and_its_unknown_argument_is_not_ignored(tmp_path):
     assert reference.mean_loss(exported, ROWS) == pytest.approx(loss, rel=1e-5)
 
 
+def test_a_micro_batch_size_is_refused_where_sequences_go_one_at_a_time(tmp_path):
+    settings = [f"model={save_family(tmp_path, 'bloom')}", "hardware=h100_80gb"]
+    with pytest.raises(UserError, match=r"compute.micro_tokens=512 does not work.*one sequence at a time"):
+        plan(None, [*settings, "compute.micro_tokens=512"])
+    for allowed in ("auto", 1):
+        assert plan(None, [*settings, f"compute.micro_tokens={allowed}"]).candidates[0].layout.micro_tokens == 1
+
+
 def test_an_unknown_tensor_style_is_refused(tmp_path):
     settings = [
         f"model={own_model(tmp_path)}",

@@ -91,6 +91,15 @@ def checkpointing_modes(model: Architecture) -> tuple[str, ...]:
     return tuple(mode for mode in ("full", "selective", "none") if mode not in model.obstacles)
 
 
+def check_micro_tokens(config: Config, model: Architecture) -> None:
+    """A run's own config.yaml has 1 for such a model."""
+    if model.packing == "single" and (asked := config.compute.micro_tokens) not in ("auto", 1):
+        raise UserError(
+            f"compute.micro_tokens={asked} does not work with this {model.model_type} model: "
+            "it runs one sequence at a time. Set compute.micro_tokens=auto."
+        )
+
+
 def check_degrees(config: Config, model: Architecture) -> None:
     tensor, context, pipeline = config.parallel.degrees.values()
     layer, devices_per_replica = max(model.kinds, key=lambda kind: kind.heads), config.parallel.devices_per_replica
