@@ -138,6 +138,15 @@ def test_memory_grows_with_the_length_and_not_its_square(monkeypatch, kind, wind
     assert peak(1024) < 4.4 * peak(256)
 
 
+def test_the_largest_block_goes_first(monkeypatch):
+    """Growing blocks cannot reuse freed memory, so a process would grow with the square though its tensors do not."""
+    monkeypatch.setattr(attention, "ATTENTION_BLOCK", 16)
+    keys = []
+    monkeypatch.setattr(attention, "_attend", lambda query, key, *_: keys.append(len(key)) or query)
+    attention._each_sequence(*torch.zeros(3, 64, 2, 8), [64], [64], attention.Scoring(1, softcap=1))
+    assert keys == [64, 48, 32, 16]
+
+
 def test_the_kernel_is_chosen_for_each_call(monkeypatch):
     monkeypatch.setattr(attention, "flash_kernel", lambda *_: "flash")
     monkeypatch.setattr(attention, "plain_kernel", lambda *_: "plain")

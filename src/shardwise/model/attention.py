@@ -124,11 +124,14 @@ def _each_sequence(
         if scoring.is_plain and (len(q) <= ATTENTION_BLOCK or _is_causal(len(q), len(k), scoring.window)):
             outputs.append(_attend(q, k, v, scoring))
             continue
-        end = len(k) - len(q)
-        for block in q.split(ATTENTION_BLOCK):
-            seen = slice(max(0, end - scoring.window + 1) if scoring.window else 0, end := end + len(block))
-            inputs = block, k[seen], v[seen], scoring
-            outputs.append(checkpoint(_attend, *inputs, use_reentrant=False) if recomputes else _attend(*inputs))
+        # The last block sees the most keys. It goes first, so that the others fit in the memory that it frees.
+        end, blocks = len(k), []
+        for block in reversed(q.split(ATTENTION_BLOCK)):
+            start = end - len(block)
+            seen = slice(max(0, start - scoring.window + 1) if scoring.window else 0, end)
+            inputs, end = (block, k[seen], v[seen], scoring), start
+            blocks.append(checkpoint(_attend, *inputs, use_reentrant=False) if recomputes else _attend(*inputs))
+        outputs += reversed(blocks)
     return torch.cat(outputs)
 
 
