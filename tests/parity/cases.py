@@ -304,6 +304,18 @@ LAUNCHES = {
         zero2 llama precision=bf16 offload=cpu_optimizer
         zero3 llama_tied
     """,
+    "1 gpu families": """
+        ddp qwen3_5 recompute=full
+        ddp qwen3_5 precision=bf16
+        ddp gemma4 precision=bf16 method=lora
+        ddp qwen3_moe
+        ddp qwen3_moe precision=bf16 method=lora targets=all,experts recompute=selective
+        ddp nemotron_h precision=bf16
+        ddp bloom
+        fsdp_full_shard deepseek_v3 precision=bf16
+        zero2 gpt_oss precision=bf16
+        zero3 gemma3 precision=bf16
+    """,
 }
 
 _MARKS = {"4 ": "slow", "8 ": "slow", "compiled": "slow", "families": "slow", "nvme": "system", "gpu": "gpu"}

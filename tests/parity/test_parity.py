@@ -115,7 +115,7 @@ def test_the_fast_paths_were_used(parity, case):
         "fused_adapter": method != "full",
         "fused_dequantise": method == "qlora",
         "fused_head_gradient": on_gpu and method == "full",
-        "flash_attention": on_gpu and case.settings["precision"] != "fp32",
+        "flash_attention": on_gpu and case.settings["precision"] != "fp32" and case.model != "gpt_oss",  # sinks
         "compile": "compile" in case.settings,
     }
     for rank in result["ranks"] + result["continued"]["ranks"]:
