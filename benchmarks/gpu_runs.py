@@ -78,7 +78,7 @@ def building_cpu_adam(folder):
 
 def _environment():
     programs = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])  # DeepSpeed calls ninja
-    return os.environ | {"PATH": programs, "HF_HUB_OFFLINE": "1"}
+    return os.environ | {"PATH": programs, "HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
 
 
 def _has_result(folder):

@@ -100,6 +100,7 @@ class Case:
             f"optim.max_grad_norm={MAX_GRAD_NORM}",
             "optim.schedule=constant",
             "optim.warmup_steps=0",
+            *["compute.compile=false"] * ("compile" not in self.settings),  # which `auto` is not, on a GPU
             *(f"{SHORT.get(key, key)}={value}" for key, value in self.settings.items()),
         ]
 
@@ -307,11 +308,11 @@ LAUNCHES = {
     "1 gpu families": """
         ddp qwen3_5 recompute=full
         ddp qwen3_5 precision=bf16
-        ddp gemma4 precision=bf16 method=lora
+        ddp gemma4 method=lora
         ddp qwen3_moe
         ddp qwen3_moe precision=bf16 method=lora targets=all,experts recompute=selective
         ddp nemotron_h precision=bf16
-        ddp bloom
+        ddp bloom share=false
         fsdp_full_shard deepseek_v3 precision=bf16
         zero2 gpt_oss precision=bf16
         zero3 gemma3 precision=bf16

@@ -10,6 +10,7 @@ from tests.parity.cases import MAX_GRAD_NORM, MODELS, SAVE_AT, STEPS, each_case
 from tests.tiny import blueprint_of
 
 FP32 = {"loss": 1e-5, "grad_norm": 1e-4}
+NO_FLASH = ("gpt_oss", "deepseek_v3")  # sinks; heads of 12
 
 
 def curve(steps):
@@ -115,7 +116,7 @@ def test_the_fast_paths_were_used(parity, case):
         "fused_adapter": method != "full",
         "fused_dequantise": method == "qlora",
         "fused_head_gradient": on_gpu and method == "full",
-        "flash_attention": on_gpu and case.settings["precision"] != "fp32" and case.model != "gpt_oss",  # sinks
+        "flash_attention": on_gpu and case.settings["precision"] != "fp32" and case.model not in NO_FLASH,
         "compile": "compile" in case.settings,
     }
     for rank in result["ranks"] + result["continued"]["ranks"]:

@@ -33,7 +33,12 @@ class TextGenerator:
             if name not in trained and name not in architecture.ties:
                 state[name] = stored.get(name, source.shapes[name])
         self.model = stock_class(stock_config).from_pretrained(
-            None, config=stock_config, state_dict=state, dtype=dtype, device_map="auto" if on_gpu else None
+            None,
+            config=stock_config,
+            state_dict=state,
+            dtype=dtype,
+            device_map="auto" if on_gpu else None,
+            use_kernels=False,  # on a GPU it would fetch them from the Hub
         )
         self.model.generation_config = GenerationConfig()  # its values would fill in whatever `reply` leaves unset
         if adapter:
