@@ -1,13 +1,16 @@
 """Paths as people write them, and files that a reader never sees half written."""
 
+import csv
 import glob
+import io
 import itertools
 import json
 import logging
 import os
+import re
 import shutil
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +18,8 @@ from typing import Any
 from shardwise.errors import UserError
 
 log = logging.getLogger(__name__)
+
+_NUMBER = re.compile(r"-?\d+(\.\d*)?(e[-+]?\d+)?", re.ASCII)
 
 
 def typed_path(path: str | Path) -> Path:
@@ -59,6 +64,19 @@ def remove_drafts(target: Path) -> None:
 def write_atomically(path: Path, text: str) -> None:
     with drafted(path) as draft:
         draft.write_text(text, encoding="utf-8")
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
+    text = io.StringIO()
+    csv.writer(text).writerows(map(spreadsheet_cell, row) for row in rows)
+    write_atomically(path, text.getvalue())
+
+
+def spreadsheet_cell(value: object) -> str:
+    """A spreadsheet runs text that begins like a formula, unless an apostrophe comes first."""
+    text = "" if value is None else str(value)
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
+    return f"'{text}" if is_formula and not _NUMBER.fullmatch(text) else text
 
 
 def new_lines(path: Path, position: int) -> Iterator[bytes]:

@@ -14,12 +14,13 @@ from shardwise.commands.status import status
 from shardwise.config import compose
 from shardwise.config.sweep import compose_sweep
 from shardwise.errors import UserError
+from shardwise.files import spreadsheet_cell
 from shardwise.hardware import machine
 from shardwise.run.folder import RunFolder
 from shardwise.run.metrics import append_metrics
 from shardwise.sweep import results, start
 from shardwise.sweep.index import is_sweep
-from shardwise.sweep.results import spreadsheet_cell, stop_sweep, sweep_status
+from shardwise.sweep.results import stop_sweep, sweep_status
 from shardwise.sweep.scheduler import Devices
 from shardwise.sweep.start import sweep
 from shardwise.sweep.trials import TrialPipeline

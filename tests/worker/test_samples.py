@@ -10,7 +10,7 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from shardwise.config import compose
 from shardwise.model import generate
 from shardwise.run.folder import RunFolder
-from shardwise.worker.observers.evaluation import write_samples
+from shardwise.worker.results import write_samples
 from tests.processes import REPOSITORY
 
 

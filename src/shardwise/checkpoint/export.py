@@ -2,14 +2,12 @@
 
 import logging
 import os
-import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Literal
 
-from shardwise.checkpoint.format import PARTIAL, Checkpoint, list_checkpoints
+from shardwise.checkpoint.format import Checkpoint
+from shardwise.checkpoint.saved import best_step, saved_model
 from shardwise.config import Config
 from shardwise.errors import RunError, UserError
 from shardwise.files import typed_path
@@ -28,6 +26,7 @@ def export(
     *,
     merge: bool = False,
     step: int | None = None,
+    best: bool = False,
     output: Path | None = None,
     dtype: Literal["bf16", "fp16", "fp32"] | None = None,
 ) -> Path:
@@ -36,13 +35,16 @@ def export(
     config, state = folder.config(), folder.state()
     merge = merge and config.method.adapters
     is_plain = not (output or merge or dtype)
+    if best:
+        step = best_step(folder, step)
+    if is_plain and best:
+        return folder.best.path
     if is_plain and step in (None, state.step) and folder.model.is_dir():
         return _written_earlier(folder.model)
     chosen = _usable_output(folder, output) if output else None
 
-    with _source(folder, step) as source:
-        step = source.step if isinstance(source, Checkpoint) else state.step
-        is_result = is_plain and step >= state.total_steps
+    with saved_model(folder, step, best) as (step, source):
+        is_result = is_plain and step >= state.step and folder.is_last_step(step, state.total_steps, config.eval)
         default = Path(f"{folder.export(step, merge)}-{dtype}") if dtype else folder.export(step, merge)
         target = chosen or (folder.model if is_result else default)
         if not chosen and _is_taken(target):
@@ -105,7 +107,8 @@ def _written_earlier(export: Path) -> Path:
 def _usable_output(folder: RunFolder, output: Path) -> Path:
     """Where links lead. It is a new or an empty folder, so nothing is ever overwritten."""
     target = Path(os.path.realpath(typed_path(output)))
-    parts = (folder.checkpoints, folder.model, folder.skeleton, folder.launch, folder.logs, folder.stop_file)
+    parts = [folder.checkpoints, folder.model, folder.best.path, folder.evaluations]
+    parts += [folder.skeleton, folder.launch, folder.logs, folder.stop_file]
     if part := next((part for part in parts if target.is_relative_to(part.resolve())), None):
         raise UserError(f"--output {output} would write into the run's own {part.name}. Choose another --output.")
     try:
@@ -122,49 +125,3 @@ def _usable_output(folder: RunFolder, output: Path) -> Path:
 
 def _is_taken(path: Path) -> bool:
     return any(path.iterdir()) if path.is_dir() else os.path.lexists(path)
-
-
-@contextmanager
-def _source(folder: RunFolder, step: int | None) -> Iterator[Checkpoint | Path]:
-    """The newest whole checkpoint, or that of `step`. `model/` stands in for the last step's."""
-    last = folder.state().step if folder.model.is_dir() else None
-    has_model = last is not None and step in (None, last)
-    tried: set[Checkpoint] = set()
-    while True:  # listed anew each time, since a running job replaces them
-        checkpoints = list_checkpoints(folder.checkpoints)
-        wanted = [each for each in checkpoints if (last if has_model else step) in (None, each.step)]
-        if not (checkpoint := next((each for each in wanted if each not in tried), None)):
-            break
-        tried.add(checkpoint)
-        with _kept(checkpoint) as kept:
-            try:
-                damage = kept.damage(read=kept.files("weights"))
-            except OSError as error:
-                damage = str(error)
-            if not damage:
-                yield kept
-                return
-        if checkpoint.path.exists():
-            log.warning("Checkpoint %s is damaged: %s.", checkpoint.path, damage)
-    if has_model:
-        yield folder.model
-    elif wanted:
-        raise UserError("There is no whole checkpoint to export. Restore one from a copy.")
-    elif steps := sorted({each.step for each in checkpoints} | ({last} if last else set()), reverse=True):
-        raise UserError(f"There is no checkpoint of step {step}. Choose from {', '.join(map(str, steps))}.")
-    else:
-        raise UserError(f"{folder.path} has no checkpoint yet. `shardwise stop` makes a running job save one.")
-
-
-@contextmanager
-def _kept(checkpoint: Checkpoint) -> Iterator[Checkpoint]:
-    """Hard links keep the files when a running job prunes them. After a kill, the next launch removes the links."""
-    with ExitStack() as cleanup:
-        try:
-            links = cleanup.enter_context(
-                tempfile.TemporaryDirectory(prefix=PARTIAL, dir=checkpoint.path.parent, ignore_cleanup_errors=True)
-            )
-            path = shutil.copytree(checkpoint.path, Path(links, checkpoint.path.name), copy_function=os.link)
-        except OSError:  # a read-only run, or a file system without links
-            path = checkpoint.path
-        yield Checkpoint(path)

@@ -84,9 +84,13 @@ def list_checkpoints(folder: Path) -> list[Checkpoint]:
     return [Checkpoint(path) for path in step_folders(folder)]
 
 
-def staging_folder(folder: Path, step: int, token: str) -> Path:
+def step_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def staging_folder(folder: Path, name: int | str, token: str) -> Path:
     """Where the ranks write. The token keeps a survivor of an earlier job out of it."""
-    return folder / f"{PARTIAL}{step}-{token[:8]}"
+    return folder / f"{PARTIAL}{name}-{token[:8]}"
 
 
 def remove_partial(folder: Path) -> None:
@@ -98,7 +102,7 @@ def commit(staging: Path, manifest: Manifest, keep: int) -> Checkpoint:
     """One rename makes the checkpoint exist; only then do older ones go."""
     folder = staging.parent
     (staging / "manifest.json").write_text(manifest.model_dump_json() + "\n")
-    checkpoint = Checkpoint(folder / f"step-{manifest.step:08d}")
+    checkpoint = Checkpoint(folder / step_name(manifest.step))
     publish(staging, checkpoint.path)
     for old in list_checkpoints(folder)[keep:]:
         old.remove()

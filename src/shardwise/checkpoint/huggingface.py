@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,13 @@ from shardwise.checkpoint.format import Checkpoint
 from shardwise.checkpoint.model_files import Values, check_written, finite, write_model
 from shardwise.checkpoint.reader import read_state
 from shardwise.config import Config
+from shardwise.errors import UserError
 from shardwise.files import drafted, remove_drafts
 from shardwise.model.adapters import lora_config, merged, peft_names
 from shardwise.model.names import StoredNames
 from shardwise.model.stock import decoder_in_causal_class, empty_model, read_stock_config
 from shardwise.model.tensorfiles import TensorFiles, write_tensors
-from shardwise.model.weights import ModelWeights
+from shardwise.model.weights import ModelWeights, Weights
 from shardwise.run.folder import RunFolder
 from shardwise.spec.architecture import Architecture
 from shardwise.spec.tables import PRECISIONS
@@ -36,23 +38,23 @@ _COMPARED_AT_ONCE = 2**22
 
 def write_export(
     config: Config,
-    source: Checkpoint | Path,
+    source: Checkpoint | Path | None,
     skeleton: Path,
     output: Path,
     base: Path | None = None,
     merge: bool = False,
     dtype: str | None = None,
 ) -> None:
-    """`source` may be an earlier export. `output` appears only when whole.
+    """`source` may be an earlier export, or None for the model of step 0. `output` appears only when whole.
 
-    `base` is the model that the run began from. A merge needs it, and so does a model with untrained tensors.
+    `base` is the model that the run began from. Step 0 and a merge need it, as does one with untrained tensors.
     """
     if output == RunFolder(skeleton.parent).model:  # only the holder of the run's lock writes it
         remove_drafts(output)
     warn_if_begun_without_scales(skeleton)
     model, trust = folder_architecture(skeleton, config.model), config.model.trust_remote_code
     stock = empty_model(read_stock_config(skeleton, trust, model))
-    trained, is_adapter = _trained(config, model, stock, source), config.method.adapters and not merge
+    trained, is_adapter = _trained(config, model, stock, source, base), config.method.adapters and not merge
     stored_as = _DTYPES[dtype] if dtype else torch.float32 if is_adapter else _compute_dtype(config)
     with drafted(output) as draft:
         shutil.copytree(skeleton, draft, copy_function=shutil.copyfile)
@@ -70,14 +72,43 @@ def write_export(
             merger.warn_of_rounding()
 
 
-def _trained(config: Config, model: Architecture, stock: Any, source: Checkpoint | Path) -> Values:
-    if not isinstance(source, Path):
-        state = read_state(source, "weights")
-        return lambda name, _: state[name]
-    if not config.method.adapters:
+def read_weights(config: Config, model: Architecture, base: ModelWeights, source: Checkpoint | Path | None) -> Weights:
+    """All of a model: what a checkpoint or an export holds, and the base for the rest."""
+    trained: Mapping[str, Tensor] | None = None
+    if isinstance(source, Checkpoint):
+        trained = read_state(source, "weights")
+    elif source and not config.method.adapters:
+        base = ModelWeights(source, model, config.model.trust_remote_code)
+    elif source:
+        trained = _read_adapter(config, model, base.stock, source)
+    return Weights(base, config.train.seed, trained)
+
+
+def _trained(config: Config, model: Architecture, stock: Any, source: Checkpoint | Path | None, base: Any) -> Values:
+    if not source:
+        return Weights(ModelWeights(base, model, config.model.trust_remote_code), config.train.seed).get
+    if isinstance(source, Path) and not config.method.adapters:
         return ModelWeights(source, model, config.model.trust_remote_code).get
-    adapters, names = TensorFiles([source / _ADAPTER_FILE]), _stored_adapter_names(config, model, stock)
-    return lambda name, _: adapters[names[name]]
+    state = _read_adapter(config, model, stock, source) if isinstance(source, Path) else read_state(source, "weights")
+    return lambda name, _: state[name]
+
+
+def _read_adapter(config: Config, model: Architecture, stock: Any, folder: Path) -> Mapping[str, Tensor]:
+    tensors, names = TensorFiles([folder / _ADAPTER_FILE]), _stored_adapter_names(config, model, stock)
+    if odd := (set(tensors) - set(_with_second_names(names, model, stock))) | (set(names.values()) - set(tensors)):
+        raise UserError(
+            f"The adapter in {folder} is not plain LoRA on {config.model.name}: see {min(odd)}. "
+            "Merge it with peft's merge_and_unload(), and name the merged model."
+        )
+    return {name: tensors[stored] for name, stored in names.items()}
+
+
+def _with_second_names(names: dict[str, str], model: Architecture, stock: Any) -> dict[str, str]:
+    """Each adapter weight by its names in the file."""
+    written = {stored: name for name, stored in names.items()}
+    if decoder := decoder_in_causal_class(stock.config):  # on that class, peft would find no weights, and go on
+        written |= {stored.replace(model.paths.decoder, decoder, 1): name for stored, name in written.items()}
+    return written
 
 
 def _stored_adapter_names(config: Config, model: Architecture, stock: Any) -> dict[str, str]:
@@ -90,9 +121,7 @@ def _write_adapter(
     folder: Path, config: Config, model: Architecture, stock: Any, dtype: torch.dtype, value: Values
 ) -> None:
     trained, names = model.adapter_shapes(config.method), _stored_adapter_names(config, model, stock)
-    written = {stored: name for name, stored in names.items()}
-    if decoder := decoder_in_causal_class(stock.config):  # on that class, peft would find no weights, and go on
-        written |= {stored.replace(model.paths.decoder, decoder, 1): name for stored, name in written.items()}
+    written = _with_second_names(names, model, stock)
     shapes = {stored: trained[name] for stored, name in written.items()}
     tensors = (finite(name, value(name, trained[name]), dtype) for name in written.values())
     write_tensors(folder / _ADAPTER_FILE, shapes, dtype, tensors)

@@ -4,7 +4,7 @@ import errno
 import logging
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from shardwise.checkpoint.assembly import Assembly
-from shardwise.checkpoint.format import FileEntry, Manifest, commit, staging_folder
+from shardwise.checkpoint.format import Checkpoint, FileEntry, Manifest, commit, staging_folder, step_name
 from shardwise.engines.base import STATE_KINDS, Engine
 from shardwise.engines.ranks import new_host_group
 from shardwise.errors import RunError
@@ -35,6 +35,7 @@ class CheckpointWriter:
         self._engine, self._ranks, self._folder, self._lock = engine, engine.ranks, folder, lock
         self._dtype = engine.blueprint.master_dtype
         self.committed_step: int | None = None  # of the latest checkpoint that it has finished
+        self._staged_step: int | None = None  # of the weights that it has written alone
         self._group = new_host_group()  # its own, since it is used from another thread
         self._assembly = Assembly(self._ranks.gather(engine.regions()), self._ranks.rank, self._group)
         self._snapshot: dict[tuple[str, str], Tensor] | None = None  # kept, since fresh memory is slow to touch
@@ -47,12 +48,44 @@ class CheckpointWriter:
         if background and self._snapshot is None:
             self._snapshot = self._allocate_snapshot()
         if not background or (snapshot := self._snapshot) is None:
-            # A copy, because an offloaded piece is valid only until the next is read.
-            self._write(step, lambda kind, name: self._engine.read(name, kind).to("cpu", copy=True).contiguous())
+            self._write(step, self._live_piece)
             return
         for (kind, name), copy in snapshot.items():
             copy.copy_(self._engine.read(name, kind))
         self._writing = self._thread.submit(self._write, step, lambda kind, name: snapshot[kind, name])
+
+    def weights(self, step: int) -> Checkpoint:
+        """The current weights on disk, until the next save or `release`: that step's checkpoint, or a part of one."""
+        self.wait()
+        if self.committed_step == step:
+            return Checkpoint(self._folder.checkpoints / step_name(step))
+        staging = self._weights_folder / step_name(step)
+        if self._staged_step == step:
+            return Checkpoint(staging)
+        files, failure = self._write_files(staging, ("weights",), self._live_piece)
+        if self._ranks.is_main and not failure:
+            try:
+                (staging / "manifest.json").write_text(self._manifest(step, files).model_dump_json())
+            except OSError as error:
+                failure = error
+        self._agree(failure and RunError(f"The weights of step {step} were not saved: {self._explain(failure)}"))
+        self._staged_step = step
+        return Checkpoint(staging)
+
+    def release(self, last_use: Callable[[], None] | None = None) -> None:
+        """Of `weights`, when the other ranks have done with them. Training goes on while the main one uses them."""
+
+        def use_and_remove() -> None:
+            try:
+                if last_use:
+                    last_use()
+            finally:
+                shutil.rmtree(self._weights_folder, ignore_errors=True)
+
+        is_needed, self._staged_step = last_use or self._staged_step, None
+        if is_needed and self._ranks.is_main:
+            self.wait()
+            self._writing = self._thread.submit(use_and_remove)
 
     def wait(self) -> None:
         writing, self._writing = self._writing, None
@@ -62,6 +95,14 @@ class CheckpointWriter:
     def raise_if_failed(self) -> None:
         if self._writing and self._writing.done():
             self.wait()
+
+    @property
+    def _weights_folder(self) -> Path:
+        return staging_folder(self._folder.checkpoints, "weights", self._lock.token)
+
+    def _live_piece(self, kind: str, name: str) -> Tensor:
+        """A copy, because an offloaded piece is valid only until the next is read."""
+        return self._engine.read(name, kind).to("cpu", copy=True).contiguous()
 
     def _require_finite(self, step: int) -> None:
         """Such a checkpoint would push out a good one, and be exported as a success."""
@@ -88,10 +129,18 @@ class CheckpointWriter:
 
     def _write(self, step: int, piece: Piece) -> None:
         staging = staging_folder(self._folder.checkpoints, step, self._lock.token)
+        files, failure = self._write_files(staging, STATE_KINDS, piece)
+        self._agree(self._commit(step, staging, files, failure) if self._ranks.is_main else None)
+        self.committed_step = step
+
+    def _write_files(
+        self, staging: Path, kinds: Sequence[str], piece: Piece
+    ) -> tuple[dict[str, FileEntry], OSError | None]:
+        """Returns the files of all ranks, and the first failure."""
         self._agree(None if self._lock.is_ours() else RunError("Another job has taken over the run folder."))
         files: dict[str, FileEntry] = {}
         failure: OSError | None = None
-        for kind in STATE_KINDS:
+        for kind in kinds:
             tensors = self._assembly.tensors(partial(piece, kind), self._dtype)
             path = staging / f"{kind}-{self._ranks.rank:05d}.safetensors"
             try:
@@ -105,21 +154,21 @@ class CheckpointWriter:
                 pass
         outcomes = self._ranks.gather((files, failure), self._group)
         failure = next((failure for _, failure in outcomes if failure), None)
-        files = {name: entry for written, _ in outcomes for name, entry in written.items()}
-        self._agree(self._commit(step, staging, files, failure) if self._ranks.is_main else None)
-        self.committed_step = step
+        return {name: entry for written, _ in outcomes for name, entry in written.items()}, failure
+
+    def _manifest(self, step: int, files: dict[str, FileEntry]) -> Manifest:
+        dtype = str(self._dtype).removeprefix("torch.")
+        return Manifest(step=step, dtype=dtype, tensors=self._assembly.shapes, files=files)
 
     def _commit(
         self, step: int, staging: Path, files: dict[str, FileEntry], failure: OSError | None
     ) -> RunError | None:
-        dtype = str(self._dtype).removeprefix("torch.")
         try:
             if failure:
                 raise failure
             self._lock.verify()
             sync_metrics(self._folder.metrics_file)
-            manifest = Manifest(step=step, dtype=dtype, tensors=self._assembly.shapes, files=files)
-            commit(staging, manifest, self._engine.config.checkpoint.keep)
+            commit(staging, self._manifest(step, files), self._engine.config.checkpoint.keep)
         except OSError as error:
             shutil.rmtree(staging, ignore_errors=True)
             return RunError(f"The checkpoint of step {step} was not saved: {self._explain(error)}")

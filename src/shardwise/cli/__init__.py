@@ -11,6 +11,7 @@ import typer
 from shardwise.cli.common import err
 from shardwise.cli.data import data
 from shardwise.cli.doctor import doctor
+from shardwise.cli.evaluate import evaluate
 from shardwise.cli.plan import plan
 from shardwise.cli.runs import chat, export, report, status, stop
 from shardwise.cli.training import recipes, submit, sweep, train
@@ -25,7 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (train, submit, sweep, plan, data, status, stop, report, export, chat, recipes, doctor):
+for command in (train, submit, sweep, plan, data, status, stop, evaluate, report, export, chat, recipes, doctor):
     app.command()(command)
 
 

@@ -35,6 +35,7 @@ Settings = Annotated[
 RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", show_default=False, callback=_usable)]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Write the config and launch files, and start nothing.")]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Move an existing run aside and start again.")]
+Best = Annotated[bool, typer.Option("--best", help="Take the best evaluated step's model, from best/.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 # Markup is off, since what is printed holds users' text.

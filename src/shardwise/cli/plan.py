@@ -64,6 +64,12 @@ def _print_heading(result: "Plan") -> None:
         f"{result.devices} with {format_bytes(result.device_bytes)} each; {how}; {steps} of "
         f"{config.train.batch_size:,} examples; a checkpoint takes {format_bytes(result.checkpoint_bytes)}."
     )
+    disk = result.disk
+    kept = ["model/", *["best/"] * disk.has_best, *[f"{disk.exports:,} in exports/"] * bool(disk.exports)]
+    out.print(
+        f"The run needs up to {format_bytes(disk.peak)} of disk: {disk.keep + 1} checkpoints, "
+        f"and {format_bytes(disk.model)} for each model ({', '.join(kept)})."
+    )
     out.print("".join(f"{assumption}\n" for assumption in result.assumptions))
 
 

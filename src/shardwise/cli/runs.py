@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from shardwise.cli.common import AsJson, RunArgument, err, out
+from shardwise.cli.common import AsJson, Best, RunArgument, err, out
 from shardwise.cli.summaries import print_outcome, print_status, print_sweep
 
 
@@ -51,6 +51,7 @@ def export(
     run: RunArgument,
     merge: Annotated[bool, typer.Option("--merge", help="Fold the adapters into the base model.")] = False,
     step: Annotated[int | None, typer.Option(help="The checkpoint's step. Default: the newest.")] = None,
+    best: Best = False,
     output: Annotated[Path | None, typer.Option(help="Where to write. Default: in the run folder.")] = None,
     dtype: Annotated[
         Literal["bf16", "fp16", "fp32"] | None,
@@ -60,7 +61,7 @@ def export(
     """Build a Hugging Face folder from a checkpoint, and print its path."""
     from shardwise.checkpoint import export as api
 
-    out.print(str(api.export(run, merge=merge, step=step, output=output, dtype=dtype)))
+    out.print(str(api.export(run, merge=merge, step=step, best=best, output=output, dtype=dtype)))
 
 
 def chat(
@@ -70,11 +71,12 @@ def chat(
     max_tokens: Annotated[int, typer.Option(min=1, help="The longest reply.")] = 512,
     temperature: Annotated[float, typer.Option(min=0, help="0 takes the most likely token each time.")] = 0,
     base: Annotated[bool, typer.Option("--base", help="Talk to the model as it was before training.")] = False,
+    best: Best = False,
 ) -> None:
     """Talk to a run's model, with the template it was trained on."""
     from shardwise.commands.chat import Chat
 
-    conversation = Chat(run, system=system, base=base)
+    conversation = Chat(run, system=system, base=base, best=best)
     for text in _typed_lines() if prompt is None else [prompt]:
         if prompt is None and text == "/new":
             conversation.reset()

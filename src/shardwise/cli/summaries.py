@@ -1,26 +1,32 @@
 """Prints where a run or a sweep stands."""
 
+import shlex
 from collections import Counter
 from typing import TYPE_CHECKING
+
+from rich.text import Text
 
 from shardwise.cli.common import out, print_table
 from shardwise.units import format_clock
 
 if TYPE_CHECKING:
     from shardwise.commands.status import RunStatus
-    from shardwise.sweep.results import SweepStatus
+    from shardwise.evaluation.scores import Comparison
+    from shardwise.sweep.results import SweepStatus, TrialStatus
 
 
 def print_status(result: "RunStatus") -> None:
     unfinished = result.state != "finished" and result.seconds_left is not None
     rows = {
         "state": result.state,
+        "cut": result.cut_at and f"by its sweep's halving, at step {result.cut_at}. To go on: {_going_on(result)}",
         "error": result.error,
         "job": _describe_job(result),
         "log": result.log if result.state != "finished" else None,
         "step": f"{result.step} of {result.total_steps}",
         "loss": None if result.loss is None else f"{result.loss:.4f}",
         "eval loss": None if result.eval_loss is None else f"{result.eval_loss:.4f}",
+        "best": _describe_best(result),
         "tokens/s": result.tokens_per_s and f"{result.tokens_per_s:,.0f}",
         "time left": format_clock(result.seconds_left or 0) if unfinished else None,
         "checkpoint": result.checkpoint_step and f"step {result.checkpoint_step}",
@@ -29,6 +35,26 @@ def print_status(result: "RunStatus") -> None:
     for label, value in rows.items():
         if value:
             out.print(f"{label:<12}{value}")
+
+
+def _describe_best(result: "RunStatus") -> str | None:
+    if result.best_step is None:
+        return None
+    score = "" if result.best_score is None else f", with {result.select} {result.best_score:.4f}"
+    return f"step {result.best_step}{' (the base model)' * (result.best_step == 0)}{score}, in {result.best_dir}"
+
+
+def _going_on(trial: "RunStatus | TrialStatus") -> str:
+    return shlex.join(["shardwise", "submit" if trial.job_id else "train", str(trial.dir / "config.yaml")])
+
+
+def print_comparison(comparison: "Comparison") -> None:
+    heading, *rows = comparison.table()
+    print_table([[Text(cell, "bold") for cell in heading], *rows], right_aligned=[1])
+    for note in ("In brackets: 95% intervals.", *comparison.notes):
+        out.print(note, style="dim")
+    if comparison.predictions:
+        out.print(f"Every answer is in {comparison.predictions}, and in the .csv beside it.")
 
 
 def _describe_job(result: "RunStatus") -> str | None:
@@ -47,7 +73,14 @@ def print_outcome(result: "RunStatus") -> None:
         out.print(f"Before: {sample['before']}", style="dim")
         out.print(f"After:  {sample['after']}\n")
     if result.state == "finished":
+        if result.step < result.total_steps:
+            out.print(f"eval.patience ended the run before its {result.total_steps} steps.")
         out.print(f"Finished after {result.step} steps. The model is in {result.model_dir}")
+        if result.best_step not in (None, result.step):
+            out.print(f"The best is that of {_describe_best(result)}")
+        for comparison in result.comparisons:
+            out.print()
+            print_comparison(comparison)
     elif result.state == "stopped":
         out.print(
             f"Stopped, with step {result.step} of {result.total_steps} saved. The same command continues the run."
@@ -57,22 +90,23 @@ def print_outcome(result: "RunStatus") -> None:
 
 
 def print_sweep(result: "SweepStatus") -> None:
-    keys = result.keys
-    rows = [["rank", result.metric.replace("_", " "), "state", "step", *keys, "trial"]]
+    keys, has_best = result.keys, any(trial.best_step is not None for trial in result.trials)
+    rows = [["rank", result.metric.replace("_", " "), *["best step"] * has_best, "state", "step", *keys, "trial"]]
     for trial in result.trials:
-        score = getattr(trial, result.metric)
+        score = "" if trial.score is None else f"{trial.score:.4f}"
+        best = ["" if trial.best_step is None else str(trial.best_step)] * has_best
         step = f"{trial.step}/{trial.total_steps}" if trial.total_steps else ""
         values = [" ".join(trial.overrides.get(key, "").split()) for key in keys]
-        rows.append(
-            [str(trial.rank or ""), "" if score is None else f"{score:.4f}", trial.state, step, *values, trial.dir.name]
-        )
+        rows.append([str(trial.rank or ""), score, *best, trial.standing, step, *values, trial.dir.name])
     print_table(rows)
 
     for trial in result.trials:
         if trial.error:
             out.print(f"\n{trial.dir.name} {trial.state}: {trial.error}" + (f"\nLog: {trial.log}" if trial.log else ""))
-    counts = ", ".join(f"{count} {state}" for state, count in Counter(trial.state for trial in result.trials).items())
+    counts = ", ".join(f"{count} {state}" for state, count in Counter(t.standing for t in result.trials).items())
     out.print(f"\n{counts}. The table is in {result.dir / 'results.csv'}")
+    if cut := next((trial for trial in result.trials if trial.cut_at), None):
+        out.print(f"A trial that was cut can go on by itself:\n{_going_on(cut)}")
     if result.not_comparable:
         out.print(result.not_comparable)
     if result.best_command:

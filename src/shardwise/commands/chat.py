@@ -16,14 +16,22 @@ log = logging.getLogger(__name__)
 class Chat:
     """An unfinished run answers from its newest checkpoint. `base` takes the model as it was before training."""
 
-    def __init__(self, run: str | Path, *, system: str | None = None, base: bool = False) -> None:
+    def __init__(self, run: str | Path, *, system: str | None = None, base: bool = False, best: bool = False) -> None:
         if RunFolder(typed_path(run)).is_sweep():
             raise UserError(f"{run} is a sweep. Name one of its trials; `shardwise status` ranks them.")
+        if base and best:
+            raise UserError("--base and --best both choose the model. Give one of them.")
+        if (
+            (path := typed_path(run)).name == "best"
+            and RunFolder(path.parent).exists()
+            and not RunFolder(path).exists()
+        ):
+            run, best = path.parent, not base
         folder = RunFolder.existing(run)
         config = folder.config()
         if not has_tokenizer(folder.skeleton):
             raise UserError(f"{run} has no tokenizer, so it cannot read text. Its base model needs one.")
-        tuned = None if base else _tuned(folder)
+        tuned = None if base else export(folder.path, best=True) if best else _tuned(folder)
         adapter = tuned if config.method.adapters else None
         weights = tuned if tuned and not adapter else base_weights(folder, config)
 

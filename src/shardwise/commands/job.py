@@ -66,7 +66,7 @@ class Attempt:
         log.info("Beginning attempt %d of job %s on %s.", self.restarts + 1, self.job_id, os.getenv("SLURM_NODELIST"))
         with held_record(folder) as record:
             state = folder.state()
-            if folder.model.is_dir() and folder.is_finished(self._total_steps()):
+            if folder.model.is_dir() and folder.is_finished(self._total_steps(), folder.config().eval):
                 log.info("This run is finished already.")
                 record.ended(FINISHED)
                 return NOTHING_TO_DO

@@ -23,8 +23,12 @@ from shardwise.config.schema.data import Data
 from shardwise.config.schema.learning import Model
 from shardwise.data.prepare import check_sources
 from shardwise.data.steps import Steps
+from shardwise.data.store import TokenStore
 from shardwise.errors import UnrunnableError, UserError
+from shardwise.evaluation.metrics import Metric
+from shardwise.evaluation.questions import Questions, make_questions
 from shardwise.planner import advice
+from shardwise.planner.disk import Disk
 from shardwise.planner.resolve import Resolved, resolve
 from shardwise.run.folder import RunFolder
 from shardwise.run.identity import check_same_inputs, check_same_settings, check_skipped_steps
@@ -33,6 +37,7 @@ from shardwise.run.record import Record
 from shardwise.run.state import RunState
 from shardwise.stored.describe import model_architecture
 from shardwise.stored.quantisation import warn_if_begun_without_scales
+from shardwise.units import GIB
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +52,8 @@ class PreparedRun:
     finished: bool  # there is nothing left to do
     preview: RunFolder | None  # where a dry run writes, if the run has begun
     moved_from: list[str]  # outlives `--fresh`, since the folder keeps its name
+    questions: Questions | None = None  # where answers are generated
+    rung: int | None = None  # of a halving sweep
 
     @property
     def config(self) -> Config:
@@ -64,6 +71,11 @@ class PreparedRun:
     @property
     def written_to(self) -> RunFolder:
         return self.preview or self.folder
+
+    @property
+    def disk(self) -> Disk:
+        examples = len(self.inputs.tokens.train) if self.inputs.tokens else None
+        return Disk.of(self.config, self.resolved.prediction.checkpoint_gib * GIB, examples)
 
     def announce(self) -> None:
         log.info(self.resolved.summary)
@@ -93,6 +105,7 @@ class Pipeline:
         self._architecture = cache(model_architecture)
         self._inputs: dict[Hashable, Inputs] = {}
         self._weights: dict[Hashable, Inputs] = {}
+        self._questions: dict[Hashable, Questions | None] = {}
 
     def prepare(self, asked: Config, *, tokenise: bool = True) -> PreparedRun:
         """Checks a run, reads its inputs and plans it. Cheap checks come first; weights only for a run that fits."""
@@ -102,7 +115,8 @@ class Pipeline:
         inputs = self._read_inputs(pinned, begun, tokenise)
 
         total_steps = Steps(len(inputs.tokens.train), asked.train).total if inputs.tokens else None
-        finished = bool(begun and total_steps and folder.is_finished(total_steps))
+        finished = bool(begun and total_steps and folder.is_finished(total_steps, asked.eval))
+        questions = None if finished else self._ask(pinned, inputs)
         if total_steps and not finished:
             skips = {"run.skip_steps": self.steps_to_skip(asked, begun, total_steps)}
             asked, pinned = asked.replace(skips), pinned.replace(skips)
@@ -116,7 +130,8 @@ class Pipeline:
                 resolved = self.plan(pinned, inputs)
 
         preview = preview_folder(resolved.config, self.fresh) if self.dry_run and folder.has_begun() else None
-        run = PreparedRun(asked, inputs, resolved, total_steps, self.fresh, finished, preview, folder.earlier_places())
+        places = folder.earlier_places()
+        run = PreparedRun(asked, inputs, resolved, total_steps, self.fresh, finished, preview, places, questions)
         _check_against_the_folder(run, begun)
         return run
 
@@ -154,6 +169,16 @@ class Pipeline:
             check_method(config, architecture)
             if not begun:
                 check_devices(config, only_warn=self.dry_run)
+        if config.eval.used_metric and not begun:
+            Metric(config.eval.used_metric)  # before anything slow
+
+    def _ask(self, config: Config, inputs: Inputs) -> Questions | None:
+        if not (data := inputs.data) or not (store := data.tokens.eval):
+            return None
+        _check_selected_set(config, store)
+        if (key := (config.data, config.model, config.eval, data.fingerprint)) not in self._questions:
+            self._questions[key] = make_questions(config, store, data.folder / "tokenizer", data.end_token_ids)
+        return self._questions[key]
 
     def _read_inputs(self, config: Config, begun: RunState | None, tokenise: bool) -> Inputs:
         if not tokenise:
@@ -197,6 +222,20 @@ def begun_run(folder: RunFolder) -> RunState | None:
     return state if folder.has_begun() else None
 
 
+def _check_selected_set(config: Config, store: TokenStore) -> None:
+    field, _, name = config.eval.selected.partition("/")
+    if name and (name not in (sets := list(store.sets())) or len(sets) == 1):
+        choices = ", ".join([field, *(f"{field}/{each}" for each in sets if len(sets) > 1)])
+        raise UserError(f"eval.select={config.eval.select} names none of several held-out sets. Choose from {choices}.")
+    if (
+        name
+        and not config.eval.selects_by_loss
+        and isinstance(config.eval.generate, int)
+        and config.eval.generate < len(sets)
+    ):
+        raise UserError(f"eval.generate={config.eval.generate} is too few for {len(sets)} held-out sets. Raise it.")
+
+
 def _check_against_the_folder(run: PreparedRun, begun: RunState | None) -> None:
     folder, total_steps = run.folder, run.total_steps
     if begun and total_steps:
@@ -208,7 +247,7 @@ def _check_against_the_folder(run: PreparedRun, begun: RunState | None) -> None:
         warn_if_begun_without_scales(folder.skeleton)
     if total_steps:
         check_skipped_steps(begun or RunState(), run.asked, folder.saved_step() if begun else 0, total_steps)
-    check_disk(run.resolved, folder, total_steps)
+    check_disk(run.resolved, folder, total_steps, run.disk)
 
 
 def _check_checkpoints(folder: RunFolder, state: RunState) -> None:

@@ -15,11 +15,13 @@ from shardwise.hardware.target import with_target
 from shardwise.launchers.slurm.partitions import on_cluster
 from shardwise.planner import advice
 from shardwise.planner.candidate import Candidate
+from shardwise.planner.disk import Disk
 from shardwise.planner.memory import MemoryParts
 from shardwise.planner.resolve import rank
 from shardwise.spec.architecture import Architecture
 from shardwise.spec.layout import Layout, Prediction
 from shardwise.stored.describe import model_architecture
+from shardwise.units import GIB
 
 _MICRO_BATCHES_PER_STAGE = 4
 
@@ -54,6 +56,7 @@ class Plan:
     limit: str
     remedies: list[str]  # when nothing fits
     command: str | None  # when something does
+    disk: Disk
 
     def as_json(self) -> dict[str, Any]:
         said = (
@@ -67,7 +70,10 @@ class Plan:
             "command",
         )
         candidates = [{"overrides": option.overrides, **option.prediction} for option in self.candidates]
-        return {name: getattr(self, name) for name in said} | {"candidates": candidates}
+        return {name: getattr(self, name) for name in said} | {
+            "disk_gib": self.disk.peak / GIB,
+            "candidates": candidates,
+        }
 
 
 def plan(recipe: str | None = None, overrides: Sequence[str] = ()) -> Plan:
@@ -103,6 +109,7 @@ def plan(recipe: str | None = None, overrides: Sequence[str] = ()) -> Plan:
         limit=advice.limit(best),
         remedies=[] if best.fits else advice.remedies(ranking.config, workload),
         command=_command(recipe, options[0]) if best.fits else None,
+        disk=Disk.of(ranking.config, best.placement.checkpoint_bytes, len(tokens.train) if tokens else None),
     )
 
 

@@ -7,12 +7,14 @@ from importlib.util import find_spec
 from itertools import takewhile
 
 from shardwise.checkpoint.format import list_checkpoints, partial_checkpoints
+from shardwise.checkpoint.saved import kept_models
 from shardwise.config import Config
 from shardwise.engines.zero.nvme import check_nvme
 from shardwise.errors import UnrunnableError, UserError
 from shardwise.files import drafts_of, nearest_existing
 from shardwise.hardware import cards, installed, machine, survey
 from shardwise.hardware.obstacles import no_usable_gpu, obstacle_for, unused_gpus
+from shardwise.planner.disk import Disk
 from shardwise.planner.resolve import Resolved, rank
 from shardwise.run.folder import RunFolder
 from shardwise.spec.architecture import Architecture
@@ -63,7 +65,7 @@ def check_targets(config: Config, model: Architecture) -> None:
         raise UserError("method.dropout does not work with the target experts, as in peft. Leave one of them out.")
 
 
-def check_disk(resolved: Resolved, folder: RunFolder, total_steps: int | None = None) -> None:
+def check_disk(resolved: Resolved, folder: RunFolder, total_steps: int | None = None, disk: Disk | None = None) -> None:
     """A new checkpoint is written before an old one goes, and the model after the last."""
     existing = nearest_existing(folder.path)
     if not os.access(existing, os.W_OK):
@@ -81,10 +83,12 @@ def check_disk(resolved: Resolved, folder: RunFolder, total_steps: int | None = 
             f"The disk is too full: the run needs at least {format_bytes(least)} in {folder.path} to save its result, "
             f"and {format_bytes(free)} is free. Make room, or set run.dir to a larger disk."
         )
-    if free < (most := (keep + 1 - kept) * one):
+    models = max(0, disk.models - 1 - len(kept_models(folder))) if disk else 0
+    if free < (most := (keep + 1 - kept) * one + models * (disk.model if disk else 0)):
+        settings = f"checkpoint.keep={keep}" + (f" and {models} models in best/ and exports/," if models else "")
         log.warning(
-            "With checkpoint.keep=%d the run can need %s more in %s, and only %s is free.",
-            *(keep, format_bytes(most), existing, format_bytes(free)),
+            "With %s the run can need %s more in %s, and only %s is free.",
+            *(settings, format_bytes(most), existing, format_bytes(free)),
         )
 
 

@@ -14,7 +14,7 @@ from shardwise.run.folder import RunFolder
 from shardwise.run.identity import check_same_inputs, check_same_settings
 from shardwise.run.record import held_record
 
-_SETTINGS = {"learned", "fingerprints", "inputs", "commits", "held_out_by", "moved_from", "predicted"}
+_SETTINGS = {"learned", "fingerprints", "inputs", "commits", "held_out_by", "moved_from", "predicted", "rung", "cut_at"}
 _ADOPTED = "adopted"
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from pydantic import Field, TypeAdapter
 
 from shardwise.errors import UserError
+from shardwise.evaluation.scores import Comparison, comparisons_of
 from shardwise.launchers.ending import launch_facts, read_output
 from shardwise.launchers.slurm.client import SlurmError
 from shardwise.launchers.slurm.jobs import Job
@@ -38,6 +39,10 @@ class RunStatus(RunState):
     checkpoint_step: int | None = None
     loss: float | None = None
     eval_loss: float | None = None
+    best_dir: Path | None = None
+    best_score: float | None = None
+    select: str | None = None  # the field that `best_score` is of
+    comparisons: list[Comparison] = Field([], exclude=True)  # of the best and the last model, once it has finished
     tokens_per_s: float | None = None
     seconds_left: float | None = None
     script: Path | None = Field(None, exclude=True)  # what starts the run, after `train` with `dry_run`
@@ -69,6 +74,12 @@ def run_status(folder: RunFolder, jobs: Mapping[str, Job] | None = None) -> RunS
         result.model_dir = folder.model
     with suppress(OSError, ValueError):  # there is none, or it is not ours
         result.samples = _SAMPLES.validate_json(folder.samples_file.read_bytes())
+    if best := folder.best.read():
+        result.best_step, result.best_score, result.select = best.step, best.score, best.select
+        result.best_dir = folder.best.path
+    if result.state == "finished":
+        newest = {each.step: each for each in reversed(comparisons_of(folder))}
+        result.comparisons = [newest[step] for step in dict.fromkeys((result.best_step, result.step)) if step in newest]
     _add_metrics(result, folder)
     return result
 

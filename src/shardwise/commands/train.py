@@ -32,9 +32,8 @@ def train(
     config = use_allocation(find_run(config), dry_run)
     run = Pipeline(dry_run=dry_run, fresh=fresh).prepare(config)
     if run.finished:
-        log.info(
-            "Nothing to do. To train longer, raise train.steps and add %s.", shlex.quote(f"run.dir={config.run.dir}")
-        )
+        key = "eval.patience" if run.folder.state().step < (run.total_steps or 0) else "train.steps"
+        log.info("Nothing to do. To train longer, raise %s and add %s.", key, shlex.quote(f"run.dir={config.run.dir}"))
         if not dry_run:
             record_finished(run)
         return run_status(run.folder)

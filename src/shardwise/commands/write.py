@@ -46,6 +46,8 @@ def write_run(run: PreparedRun) -> Iterator[Training]:
             _replace_skeleton(run.config, data, folder)
         program = run.program(record)
         program.write_plan(run.resolved)
+        if run.questions:
+            write_atomically(folder.questions_file, run.questions.model_dump_json())
         folder.stop_file.unlink(missing_ok=True)
         yield program
 
@@ -67,6 +69,7 @@ def record_finished(run: PreparedRun) -> None:
 def _with_inputs(state: RunState, run: PreparedRun) -> RunState:
     state.learned, state.commits, state.moved_from = run.asked.learned(), run.inputs.commits, run.moved_from
     state.held_out_by = "tokens" if run.inputs.first_release else "rows"
+    state.rung, state.cut_at = run.rung, None
     state.inputs = {}  # until a job has tokenised the data
     if data := run.inputs.data:
         state.fingerprints |= run.inputs.fingerprints

@@ -24,6 +24,7 @@ PATH_KEYS = (
     "data.eval_path.path",
     "cluster",
     "hardware",
+    "eval.metric",
 )
 
 
@@ -36,7 +37,12 @@ class Recipe:
 
     def locate(self, key: str, value: Any) -> Any:
         """A value as the recipe means it."""
-        return _beside(self.path.parent, value, is_choice="." not in key) if self.path and key in PATH_KEYS else value
+        if not self.path or key not in PATH_KEYS:
+            return value
+        if key == "eval.metric" and isinstance(value, str):
+            file, colon, name = value.rpartition(":")
+            return f"{_beside(self.path.parent, file)}{colon}{name}"
+        return _beside(self.path.parent, value, is_choice="." not in key)
 
 
 def shipped_recipes() -> dict[str, Path]:

@@ -9,6 +9,7 @@ from shardwise.errors import UnrunnableError
 from shardwise.spec.tables import OFFLOAD_STRATEGIES, STRATEGIES
 
 MOST_DEVICES = 2**20
+NEEDS_HELD_OUT_DATA = "needs held-out data. Set data.eval_path=FILE or data.eval_fraction=0.05."
 
 
 def _sizes(config: Config) -> str | None:
@@ -87,9 +88,10 @@ def _held_out_data(config: Config) -> str | None:
     data = config.data
     if data.eval_path and data.eval_fraction:
         return "data.eval_path and data.eval_fraction both name held-out data. Keep one."
-    if config.eval.every_steps and not (data.eval_path or data.eval_fraction):
-        return "eval.every_steps needs held-out data. Set data.eval_path=FILE or data.eval_fraction=0.05."
-    return None
+    asked = config.eval.model_dump(exclude_defaults=True, exclude={"prompts"})
+    if not data.holds_out and (key := next((key for key, value in asked.items() if value), None)):
+        return f"eval.{key} {NEEDS_HELD_OUT_DATA}"
+    return config.eval.problem()
 
 
 def _is_deepspeed(config: Config) -> bool:

@@ -13,11 +13,12 @@ from pathlib import Path
 from shardwise.config.axes import MOST_TRIALS, Axis, Interval, Range, parse_axis
 from shardwise.config.compose import compose_settings, parse_value, split_override
 from shardwise.config.recipes import read_recipe
+from shardwise.config.rules import NEEDS_HELD_OUT_DATA
 from shardwise.config.schema import LEARNED_SECTIONS, Config
 from shardwise.errors import UserError, suggest
 
 # Under `sweep`, with the least that each may be. Every other name there is a key to vary.
-_OPTIONS = {"trials": 1, "seed": 0, "parallel": 1}
+_OPTIONS = {"trials": 1, "seed": 0, "parallel": 1, "halving": 2}
 _DRAWS_PER_TRIAL = 100
 
 
@@ -36,6 +37,7 @@ class Sweep:
     dir: Path
     trials: list[Trial]
     parallel: int | None = None  # the most trials at once
+    halving: int | None = None  # at each rung, the best 1 in this many go on
 
 
 def compose_sweep(recipe: str | None = None, overrides: Sequence[str] = ()) -> Sweep:
@@ -71,7 +73,11 @@ def compose_sweep(recipe: str | None = None, overrides: Sequence[str] = ()) -> S
         Trial(each, config.replace({"run.dir": str(folder / _trial_name(each))}))
         for each, config in zip(chosen, configs, strict=True)
     ]
-    return Sweep(folder, trials, numbers.get("parallel"))
+    if "halving" in numbers and not all(config.data.holds_out for config in configs):
+        raise UserError(f"sweep.halving {NEEDS_HELD_OUT_DATA}")
+    if "halving" in numbers and len({config.eval.selected for config in configs}) > 1:
+        raise UserError("sweep.halving compares the trials by eval.select, so that cannot vary. Give it one value.")
+    return Sweep(folder, trials, numbers.get("parallel"), numbers.get("halving"))
 
 
 def _option(name: str, value: object) -> int:

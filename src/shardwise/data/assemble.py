@@ -24,7 +24,8 @@ from shardwise.data.ledger import WHOLE, Ledger
 from shardwise.data.model_files import configured_end_ids, has_tokenizer
 from shardwise.data.rows import Row, counted
 from shardwise.data.sources.locate import Located
-from shardwise.data.store import NO_LABEL, Example, TokenData, TokenStore, write_store
+from shardwise.data.sources.request import short_names
+from shardwise.data.store import NO_LABEL, Example, TokenData, TokenStore, write_sets, write_store
 from shardwise.data.summary import Summary, preview
 from shardwise.data.template import stable_template
 from shardwise.data.tokenise import Tally, Tokeniser
@@ -68,13 +69,14 @@ def build(
     """`first_release` is for a run that it began, whose held-out examples are chosen by their tokens.
 
     Such a run cannot change its settings, so what would refuse a new one only warns.
+    Held-out sources that come alone take the place of the training data.
     """
-    data, tokeniser = config.data, Tokeniser(config, model_folder)
+    data, tokeniser, key = config.data, Tokeniser(config, model_folder), sources[0].request.key
     if data.eval_fraction and not first_release:
         train = _tokenise_for_holding_out(sources, data, tokeniser, folder / "train")
     else:
-        train = _tokenise("path", sources, data, tokeniser, folder / "train")
-    held_out = _tokenise("eval_path", sources, data, tokeniser, folder / "eval")
+        train = _tokenise(key, sources, data, tokeniser, folder / "train")
+    held_out = _tokenise("eval_path", sources[len(train.sources) :], data, tokeniser, folder / "eval")
     sides = [side for side in (train, held_out) if side.sources]
     if (warnings := _doubts(sides, data)) and not first_release:
         raise UserError(warnings[0])
@@ -100,6 +102,9 @@ def build(
     for name, side, examples in (("train", train, order), ("eval", evaluated, eval_order)):
         if len(examples):
             side.ledger.places.write(folder / name, side.ledger.rows(examples))
+        if len(examples) and (name == "eval" or key == "eval_path"):
+            names = short_names([located.request for located in side.sources])
+            write_sets(folder / name, names, np.searchsorted(side.ends, examples, side="right"))
 
     trained_hashes = train.hashes[np.unique(order)]
     repeated = selection.duplicates(trained_hashes)

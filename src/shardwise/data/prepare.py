@@ -14,13 +14,15 @@ from filelock import FileLock, Timeout
 
 from shardwise.assets import cache_folder
 from shardwise.config import Config
+from shardwise.config.schema.data import Data
 from shardwise.data.assemble import build
 from shardwise.data.formats.convert import check_columns
 from shardwise.data.model_files import PROCESSOR_TEMPLATES, read_template
 from shardwise.data.prepared import PreparedData, is_whole, seal
 from shardwise.data.sources import hub_sets
 from shardwise.data.sources.locate import Located, files_on_disk, locate_on_disk
-from shardwise.data.sources.request import requests
+from shardwise.data.sources.request import Request, requests
+from shardwise.data.store import TokenStore
 from shardwise.data.summary import Summary
 from shardwise.errors import UserError
 from shardwise.files import publish
@@ -36,10 +38,34 @@ def prepare(config: Config, first_release: bool = False) -> PreparedData:
     """`first_release` is for a run that it began: see `build`."""
     check_sources(config)
     model_folder = hub.tokenizer_folder(config.model)
-    sources = [
-        (hub_sets.downloaded(request) or hub_sets.download(request)) if request.on_hub else locate_on_disk(request)
-        for request in requests(config.data)
-    ]
+    return _prepared(config, list(map(locate, requests(config.data))), model_folder, first_release)
+
+
+def prepare_held_out(config: Config) -> tuple[PreparedData, TokenStore]:
+    """With its store of held-out examples. The training data is read only if they are a share of it."""
+    if not config.data.eval_path:
+        prepared = prepare(config)
+        assert prepared.tokens.eval
+        return prepared, prepared.tokens.eval
+    check_columns(config.data.columns)
+    sources = held_out_sources(config.data)
+    prepared = _prepared(config, sources, hub.tokenizer_folder(config.model))
+    return prepared, prepared.tokens.train
+
+
+def held_out_sources(data: Data) -> list[Located]:
+    key, whole = (
+        "eval_path" if data.eval_path else "path",
+        data.model_copy(update={"path": data.path or data.eval_path}),
+    )
+    return [locate(request) for request in requests(whole) if request.key == key]
+
+
+def locate(request: Request) -> Located:
+    return (hub_sets.downloaded(request) or hub_sets.download(request)) if request.on_hub else locate_on_disk(request)
+
+
+def _prepared(config: Config, sources: list[Located], model_folder: Path, first_release: bool = False) -> PreparedData:
     folder = _cache_entry(config, sources, model_folder, first_release)
     if not is_whole(folder):
         try:

@@ -14,6 +14,13 @@ class Steps:
         self.per_epoch = math.ceil(examples / train.batch_size)
         self.total = train.steps or max(1, math.ceil(round(train.epochs * self.per_epoch, 6)))
 
+    def ends_period(self, step: int, epochs: float) -> bool:
+        """Whether another `epochs` epochs are complete with this step."""
+        return self.periods(step, epochs) > self.periods(max(0, step - 1), epochs)
+
+    def periods(self, step: int, epochs: float) -> int:
+        return min(step, math.floor(round(step / self.per_epoch / max(epochs, 1e-9), 6)))
+
     def examples(self, step: int) -> list[int]:
         """Steps count from 1. An epoch's last step may be short."""
         epoch, position = divmod(step - 1, self.per_epoch)

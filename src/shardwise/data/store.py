@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 NO_LABEL = -100
 
 _FILES = {"tokens": np.int32, "labels": np.int32, "sequence_ends": np.int64, "example_ends": np.int64}
+_SETS = "sets.json"
 _PLACE = re.compile(r"(.*?)(?:, line ([1-9]\d*))?(?:, row ([1-9]\d*))?", re.DOTALL)
 
 
@@ -59,6 +60,13 @@ class TokenStore:
             return None
         return files[file] + (f", line {line}" if line else "") + (f", row {row}" if row else "")
 
+    def sets(self) -> dict[str, list[int]]:
+        """Of held-out data: each source's examples, by its name. A folder with no record of them is one set."""
+        try:
+            return json.loads((self.folder / _SETS).read_bytes())
+        except FileNotFoundError:
+            return {"held_out": list(range(len(self)))}
+
     def fingerprint(self) -> str:
         """Depends on the tokens and labels alone, not on where they came from."""
         digest = hashlib.sha256()
@@ -82,6 +90,12 @@ def write_store(folder: Path, examples: Iterable[Example]) -> TokenStore:
     np.asarray(sequence_ends, np.int64).tofile(folder / "sequence_ends.bin")
     np.asarray(example_ends, np.int64).tofile(folder / "example_ends.bin")
     return TokenStore(folder)
+
+
+def write_sets(folder: Path, sources: list[str], source_of: NDArray[np.int64]) -> None:
+    """`source_of` has each example's place in `sources`."""
+    sets = {name: np.flatnonzero(source_of == number).tolist() for number, name in enumerate(sources)}
+    (folder / _SETS).write_text(json.dumps({name: examples for name, examples in sets.items() if examples}))
 
 
 class Places:

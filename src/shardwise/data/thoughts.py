@@ -55,6 +55,11 @@ class Thoughts:
             return marks.opening + reasoning + marks.closing + text
         return text
 
+    @property
+    def ends(self) -> list[str]:
+        """What may stand between the reasoning and the rest of a reply."""
+        return [marks.closing.strip() for marks in (self._marks, _TAGS) if marks]
+
     @cached_property
     def switch(self) -> str | None:
         """The argument that turns thinking on, where it is off."""

@@ -12,6 +12,7 @@ from shardwise.launchers.slurm import jobs, queue
 from shardwise.launchers.slurm.batch_scripts import submit_once
 from shardwise.launchers.slurm.client import SlurmError
 from shardwise.run.launch_notes import LaunchNotes
+from shardwise.run.log import MESSAGES_VARIABLE, Messages
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +28,10 @@ class Here:
         if driver:
             self._processes = ProcessTree([sys.executable, "-P", "-m", driver, str(folder)], self.log, {})
         else:
-            notes = LaunchNotes.of(folder, "local").open()
-            self._processes = ProcessTree(["bash", str(folder / "launch" / "run.sh")], self.log, notes.environment)
+            notes = LaunchNotes.of(folder, "local").open(log=self.log)
+            self.messages = Messages(notes.path / "messages.jsonl")
+            env = notes.environment | {MESSAGES_VARIABLE: str(self.messages.path)}
+            self._processes = ProcessTree(["bash", str(folder / "launch" / "run.sh")], self.log, env)
 
     def ending(self) -> str | None:
         """How it ended. None while it runs."""

@@ -1,4 +1,4 @@
-"""What a launcher starts: training, or one of the doctor's checks."""
+"""What a launcher starts: training, an evaluation, or one of the doctor's checks."""
 
 from dataclasses import dataclass
 from pathlib import Path

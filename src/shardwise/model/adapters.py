@@ -55,6 +55,11 @@ def peft_names(architecture: Architecture, method: MethodSettings) -> dict[str, 
     return {name: f"base_model.model.{stored}" for name, stored in names.items()}
 
 
+def plain_name(name: str) -> str:
+    """Of a parameter in a model with adapters: as the base model's files and our checkpoints have it."""
+    return name.replace(".base_layer.", ".").replace(".default.", ".").replace(":", ".")
+
+
 def merged(weight: Tensor, down: Tensor, up: Tensor, scale: float, is_transposed: bool) -> Tensor:
     """A matrix, or each expert's, with its adapter added."""
     if weight.ndim == 3:

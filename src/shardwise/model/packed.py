@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from shardwise.model.adapters import plain_name
 from shardwise.model.attention import Kernel, flash_where_it_serves, plain_kernel
 from shardwise.model.batch import Batch, take_rows
 from shardwise.model.blueprint import Blueprint
@@ -119,4 +120,4 @@ class PackedModel(nn.Module):
     def _stock_name(self, name: str) -> str:
         root, _, rest = name.partition(".")
         name = rest if root == "stock" else f"{self.architecture.paths.head}.{rest}"
-        return name.replace(".base_layer.", ".").replace(".default.", ".").replace(":", ".")
+        return plain_name(name)

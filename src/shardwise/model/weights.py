@@ -34,8 +34,8 @@ class ModelWeights:
     def __init__(self, folder: Path, architecture: Architecture, trust: bool = False) -> None:
         self._folder, self._files, self._architecture = folder, TensorFiles(weight_files(folder)), architecture
         self._scheme = read_scheme(read_model_json(folder / "config.json"), str(folder))
-        self._stock = empty_model(read_stock_config(folder, trust, architecture))
-        self.names = StoredNames(self._stock, unpacked_shapes(self._files.stored))
+        self.stock = empty_model(read_stock_config(folder, trust, architecture))
+        self.names = StoredNames(self.stock, unpacked_shapes(self._files.stored))
         # By parameter, for a model that is stored in 4 bits.
         self.four_bit = {
             name: FourBit.of(state)
@@ -114,8 +114,8 @@ class ModelWeights:
 
     def _text_buffers(self) -> Shapes:
         towers = tuple(f"{tower}." for tower in self._architecture.towers)
-        names = [name for name in saved_buffers(self._stock) if not name.startswith(towers)]
-        return {name: tuple(self._stock.get_buffer(name).shape) for name in names}
+        names = [name for name in saved_buffers(self.stock) if not name.startswith(towers)]
+        return {name: tuple(self.stock.get_buffer(name).shape) for name in names}
 
     def _stored_blocks(self, name: str) -> Blocks:
         state, scales = four_bit_state(self._files.stored, name), self._files[f"{name}.absmax"]
@@ -140,5 +140,5 @@ class Weights:
             return initial_adapter(name, shape, self._seed)
         return self._base.get(name, shape)
 
-    def blocks(self, name: str, share: range, device: torch.device) -> Blocks:
+    def blocks(self, name: str, share: range | None, device: torch.device) -> Blocks:
         return self._base.blocks(name, share, device)

@@ -69,6 +69,7 @@ def chart(
     marks: Sequence[tuple[int, str]] = (),
     *,
     wide: bool = False,
+    half: bool = False,
     from_zero: bool = False,
     percent: bool = False,
 ) -> Markup:
@@ -77,8 +78,9 @@ def chart(
         warnings.simplefilter("ignore")  # glyphs that matplotlib's font lacks: the browser draws the text
         matplotlib.rcdefaults()
         matplotlib.rcParams.update(_STYLE)
-        figure = Figure(figsize=(12, 3.1) if wide else (4, 2.2))
-        axes = figure.add_axes((0.05, 0.1, 0.94, 0.86) if wide else (0.15, 0.12, 0.81, 0.84))
+        figure = Figure(figsize=(12, 3.1) if wide else (6, 2.5) if half else (4, 2.2))
+        left = 0.6 / figure.get_figwidth()
+        axes = figure.add_axes((left, 0.1, 0.94, 0.86) if wide else (left, 0.12, 0.96 - left, 0.84))
         for curve in curves:
             _draw(axes, curve)
         for step, label in marks:
@@ -108,6 +110,9 @@ def chart(
 
 def _draw(axes: Axes, curve: Curve) -> None:
     steps = curve.steps
+    if curve.style == "*":
+        axes.plot(steps, curve.values, "*", color=curve.colour, markersize=13, clip_on=False)
+        return
     style = "o" if len(steps) == 1 else "-" if curve.style == "o-" and len(steps) > 60 else curve.style
     axes.plot(steps, curve.values, style, color=curve.colour, linewidth=1.4, markersize=4)
     if curve.spread:

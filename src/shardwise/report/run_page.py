@@ -13,6 +13,7 @@ from markupsafe import Markup
 
 from shardwise.report import render
 from shardwise.report.charts import COLOURS, GREY, Curve, chart
+from shardwise.report.evaluation import best_mark, evaluation_section
 from shardwise.report.history import History
 from shardwise.report.profile import read_profiles
 from shardwise.run.folder import RunFolder
@@ -35,6 +36,7 @@ def run_page(folder: RunFolder, state: RunState) -> str:
     series = history.series
     loss = [Curve.of(series["loss"], "training")]
     loss += [Curve.of(series["eval_loss"], "evaluation", COLOURS[1], "o-")] if series["eval_loss"] else []
+    loss += best_mark(best := folder.best.read(), "eval_loss")
     parts = time_spent([{field: series[field].total for field in _TIMES}], state.launches)
     verb = "train" if config.cluster.name == "local" else "submit"
     return render(
@@ -42,7 +44,8 @@ def run_page(folder: RunFolder, state: RunState) -> str:
         name=folder.path.name,
         state=state,
         config=config,
-        tiles=_tiles(state, path, last_step, sum(parts.values())),
+        tiles=_tiles(state, path, last_step, sum(parts.values())) | ({"best step": f"{best.step:,}"} if best else {}),
+        evaluation=evaluation_section(folder),
         loss=chart(loss, marks, wide=True),
         charts=_small_charts(history, last_step, state.launches, marks, config.hardware.is_cpu),
         parts=parts,

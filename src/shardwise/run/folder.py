@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 from collections.abc import Iterable
 from contextlib import suppress
@@ -13,13 +14,15 @@ from typing import Self
 
 from shardwise.assets import cache_folder
 from shardwise.config import Config
+from shardwise.config.schema.evaluation import Eval
 from shardwise.config.text import read_settings
 from shardwise.config.validate import read_config
 from shardwise.errors import UserError
 from shardwise.files import read_versioned, typed_path, unused_name, write_atomically
+from shardwise.run.best import BestFolder
 from shardwise.run.lifecycle import Reason
 from shardwise.run.lock import RunLock
-from shardwise.run.metrics import last_lines
+from shardwise.run.metrics import last_lines, read_evaluations
 from shardwise.run.paths import follow_move
 from shardwise.run.state import FORMAT, RunState
 
@@ -28,7 +31,7 @@ log = logging.getLogger(__name__)
 # All that a run or a sweep writes at the top of its folder.
 OWN_NAMES = (
     *("config.yaml", "run.json", "lock.json", "metrics.jsonl", "samples.json", "report.html", "stop"),
-    *("launch", "logs", "checkpoints", "skeleton", "model", "exports", "profile", "trackers"),
+    *("launch", "logs", "checkpoints", "skeleton", "model", "best", "exports", "evaluations", "profile", "trackers"),
     *("sweep.json", "results.csv"),
 )
 
@@ -92,6 +95,18 @@ class RunFolder:
     def model(self) -> Path:
         return self.path / "model"
 
+    @property
+    def best(self) -> BestFolder:
+        return BestFolder(self.path)
+
+    @property
+    def evaluations(self) -> Path:
+        return self.path / "evaluations"
+
+    @property
+    def questions_file(self) -> Path:
+        return self.launch / "questions.json"
+
     def export(self, step: int, merged: bool = False) -> Path:
         return self.path / "exports" / f"step-{step}{'-merged' if merged else ''}"
 
@@ -107,7 +122,8 @@ class RunFolder:
 
     def has_begun(self) -> bool:
         """A run that has not made a step has nothing to lose, so its settings may still change."""
-        traces = (self.model.exists(), self.saved_step(), last_lines(self.metrics_file, 1))
+        steps = [line["step"] for line in last_lines(self.metrics_file, 1)]
+        traces = (self.model.exists(), self.best.read(), self.saved_step(), *steps)
         return self.exists() and any(traces)
 
     def check_usable(self, inputs: Iterable[Path] = ()) -> None:
@@ -171,10 +187,19 @@ class RunFolder:
         except FileNotFoundError:
             return None
 
-    def is_finished(self, total_steps: int) -> bool:
-        state = self.state()
+    def is_finished(self, total_steps: int, settings: Eval) -> bool:
         # `model/` leaves before a longer run's first step, so a launch that failed earlier has undone nothing.
-        return state.step >= total_steps and self.model.is_dir()
+        return self.is_last_step(self.state().step, total_steps, settings) and self.model.is_dir()
+
+    def is_last_step(self, step: int, total_steps: int, settings: Eval) -> bool:
+        best = self.best.read() if settings.patience else None
+        return step >= total_steps or bool(best and self.is_out_of_patience(best.step, step, settings))
+
+    def is_out_of_patience(self, best_step: int, step: int, settings: Eval) -> bool:
+        """A sweep's rungs do not count, since a run outside a sweep has none."""
+        lines = read_evaluations(self.metrics_file) if settings.patience else []
+        since = [line for line in lines if best_step < line["step"] <= step and not line.get("rung")]
+        return sum(settings.selected in line for line in since) >= (settings.patience or math.inf)
 
     def create(self) -> None:
         try:

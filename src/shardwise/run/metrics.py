@@ -7,7 +7,7 @@ import json
 import math
 import os
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -46,6 +46,10 @@ def last_evaluation(path: Path) -> Line | None:
     return next(iter(last_lines(path, 1, b'"eval_loss"')), None)
 
 
+def read_evaluations(path: Path) -> list[Line]:
+    return read_metrics(path, only=b'"eval_loss"')
+
+
 def parse_lines(texts: Iterable[bytes]) -> Iterator[Line]:
     """Leaves out a torn line."""
     for text in texts:
@@ -80,9 +84,19 @@ def seconds_left(steps: Sequence[Line], total_steps: int) -> float | None:
 
 
 def rewind_metrics(path: Path, step: int) -> None:
-    """Forgets the steps after a checkpoint, which will be done again."""
+    """Forgets the steps after a checkpoint, which will be done again. Without one the settings may have changed."""
+    _rewrite(path, (line for line in stream_metrics(path) if step and line["step"] <= step))
+
+
+def add_scores(path: Path, by_step: Mapping[int, Line]) -> None:
+    """To the lines of those steps' evaluations."""
+    lines = stream_metrics(path)
+    _rewrite(path, (line | by_step.get(line["step"], {}) if "eval_loss" in line else line for line in lines))
+
+
+def _rewrite(path: Path, lines: Iterable[Line]) -> None:
     with drafted(path) as draft, draft.open("w") as file:
-        file.writelines(_as_text(line) for line in stream_metrics(path) if line["step"] <= step)
+        file.writelines(map(_as_text, lines))
 
 
 def append_metrics(path: Path, line: Line) -> None:

@@ -46,4 +46,7 @@ def follow_move(config: Config, old: Path, new: Path) -> Config:
     if old == new:
         return config
     learned = config.learned()
-    return config.replace({key: value for key, value in map_paths(learned, found).items() if value != learned[key]})
+    moved = {key: value for key, value in map_paths(learned, found).items() if value != learned[key]}
+    if (file := config.eval.metric_file) and found(file) != file:
+        moved["eval.metric"] = str(config.eval.metric).replace(file, found(file), 1)
+    return config.replace(moved)

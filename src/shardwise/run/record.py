@@ -49,6 +49,7 @@ class Record:
         with self._editing() as state:
             state.state, state.error, state.step = "running", None, launch.from_step
             state.total_steps, state.skipped_steps = total_steps, skipped_steps
+            state.best_step = best.step if (best := self.folder.best.read()) else None
             state.launches.append(launch)
 
     def update_launch(self, **fields: Any) -> None:
@@ -58,6 +59,14 @@ class Record:
     def saved(self, step: int) -> None:
         with self._editing() as state:
             state.step = step
+
+    def kept_best(self, step: int | None) -> None:
+        with self._editing() as state:
+            state.best_step = step
+
+    def cut(self, step: int | None) -> None:
+        with self._editing() as state:
+            state.cut_at = step
 
     def ended(self, verdict: Verdict, launches_before: int | None = None) -> None:
         """Records a verdict. With `launches_before`, it replaces an earlier one on a launch that came after those."""

@@ -57,5 +57,8 @@ class RunState(_Stored):
     held_out_by: Literal["tokens", "rows"] = "tokens"  # what `data.eval_fraction` hashes; the first release lacks this
     moved_from: list[str] = []  # where the run's folder has been before
     skipped_steps: list[int] = []
+    best_step: int | None = None  # whose model is in best/
+    rung: int | None = None  # the step at which a halving sweep has this trial evaluate and stop
+    cut_at: int | None = None  # the rung that it did not get past
     predicted: dict[str, Any] = {}  # for the layout in config.yaml
     launches: list[Launch] = []

@@ -1,35 +1,36 @@
 """A sweep's trials, ranked from what their folders hold."""
 
-import csv
-import io
 import logging
 import math
-import re
 import shlex
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from shardwise.commands.status import run_status
 from shardwise.commands.stop import stop_holder, stop_jobs
 from shardwise.config.recipes import PATH_KEYS
+from shardwise.config.schema.evaluation import LOSS
 from shardwise.errors import UserError
-from shardwise.files import typed_path, write_atomically
+from shardwise.files import typed_path, write_csv
 from shardwise.launchers.slurm.client import SlurmError
 from shardwise.launchers.slurm.jobs import Job
 from shardwise.launchers.slurm.queue import jobs_of
 from shardwise.report import publish_page
+from shardwise.run.best import badness
 from shardwise.run.folder import RunFolder
 from shardwise.run.metrics import last_steps
 from shardwise.run.state import State
 from shardwise.sweep.index import TrialEntry, read_index
+from shardwise.sweep.next_rung import cancel_next_rung
 
 log = logging.getLogger(__name__)
 
-_NUMBER = re.compile(r"-?\d+(\.\d*)?(e[-+]?\d+)?", re.ASCII)
-_RESULT_COLUMNS = ("eval_loss", "loss", "step", "total_steps", "tokens_per_s", "error")
+_RESULT_COLUMNS = ("eval_loss", "loss", "step", "total_steps", "tokens_per_s", "error", "score", "best_step", "cut_at")
 _ORDER = ("finished", "running", "stopped", "queued", "created", "failed", "skipped")
 
 
@@ -38,7 +39,10 @@ class TrialStatus(BaseModel):
     overrides: dict[str, str]
     state: State | Literal["skipped"]
     rank: int | None = None  # from 1, among the finished trials
-    eval_loss: float | None = None
+    score: float | None = None  # the sweep's `metric`, at the best step
+    best_step: int | None = None
+    cut_at: int | None = None  # the rung of a halving sweep that it did not get past
+    eval_loss: float | None = None  # the latest
     loss: float | None = None  # of the latest step
     step: int = 0
     total_steps: int = 0
@@ -46,11 +50,16 @@ class TrialStatus(BaseModel):
     error: str | None = None  # why it failed, or was skipped
     job_id: str | None = None
     log: Path | None = None
+    select: str | None = Field(None, exclude=True)
+
+    @property
+    def standing(self) -> str:
+        return "cut" if self.cut_at and self.state == "stopped" else self.state
 
 
 class SweepStatus(BaseModel):
     dir: Path
-    metric: Literal["eval_loss", "loss"]
+    metric: str  # the trials' `eval.select`; without held-out data, `loss`
     trials: list[TrialStatus]  # the best first, then the unfinished, the failed and the skipped
     best_command: str | None = None
     not_comparable: str | None = None  # why no trial has a rank
@@ -67,29 +76,31 @@ class SweepStatus(BaseModel):
         return list(dict.fromkeys(key for trial in self.trials for key in trial.overrides))
 
 
-def sweep_status(path: str | Path) -> SweepStatus:
+def sweep_status(path: str | Path, jobs: dict[str, Job] | None = None) -> SweepStatus:
     """Also refreshes `results.csv`."""
-    result = rank_trials(typed_path(path))
+    result = rank_trials(typed_path(path), jobs)
     with suppress(OSError):  # a sweep that cannot be written to can still be read
-        write_atomically(result.dir / "results.csv", _as_csv(result))
+        write_csv(result.dir / "results.csv", _table(result))
     return result
 
 
-def rank_trials(folder: Path) -> SweepStatus:
+def rank_trials(folder: Path, jobs: dict[str, Job] | None = None) -> SweepStatus:
+    """`jobs` stands in for what SLURM would say."""
     entries = {RunFolder(folder / name): entry for name, entry in read_index(folder).trials.items()}
-    jobs = None
     with suppress(SlurmError):  # each unfinished trial then says that it cannot ask
-        jobs = jobs_of(list(entries))
+        jobs = jobs_of(list(entries)) if jobs is None else jobs
     trials = [_trial_status(run, entry, jobs) for run, entry in entries.items()]
-    metric: Literal["eval_loss", "loss"] = "eval_loss" if any(t.eval_loss is not None for t in trials) else "loss"
+    selects = Counter(trial.select for trial in trials if trial.select)
+    metric = selects.most_common(1)[0][0] if selects else "loss"
+    for trial in trials:
+        trial.score = trial.loss if metric == "loss" else trial.score if trial.select == metric else None
 
     def score(trial: TrialStatus) -> float:
-        value = getattr(trial, metric)
-        return value if value is not None and math.isfinite(value) else math.inf
+        return badness(metric, trial.score)
 
     trials.sort(key=lambda trial: (_ORDER.index(trial.state), score(trial)))
     result = SweepStatus(dir=folder, metric=metric, trials=trials)
-    result.not_comparable = _not_comparable(trials) if metric == "eval_loss" else None
+    result.not_comparable = _not_comparable(trials) if selects else None
     for rank, trial in enumerate([] if result.not_comparable else trials, 1):
         trial.rank = rank if trial.state == "finished" and score(trial) < math.inf else None
     result.best_command = _reproducing_command(result.best) if result.best else None
@@ -105,11 +116,16 @@ def _trial_status(run: RunFolder, entry: TrialEntry, jobs: dict[str, Job] | None
     except UserError as error:  # one damaged trial must not hide the others
         return TrialStatus(dir=run.path, overrides=entry.overrides, state="failed", error=str(error))
     shared = {name: value for name, value in status if name in TrialStatus.model_fields}
-    return TrialStatus(**shared, overrides=entry.overrides)
+    trial = TrialStatus(**shared, overrides=entry.overrides, score=status.best_score)
+    if not trial.select and status.eval_loss is not None:  # without best/, its last model is all that it has
+        trial.select, trial.score = LOSS, status.eval_loss if status.step else None
+    return trial
 
 
 def _not_comparable(trials: list[TrialStatus]) -> str | None:
     """Evaluation losses can be ranked only if they are taken over the same rows, and the same parts of them."""
+    if len({trial.select for trial in trials if trial.state == "finished"} - {None}) > 1:
+        return "The trials are not ranked, since they chose their best steps by different values of eval.select."
     finished = [RunFolder(trial.dir).state() for trial in trials if trial.state == "finished"]
     if len({state.fingerprints.get("held_out") for state in finished} - {None}) < 2:
         return None
@@ -128,35 +144,38 @@ def _reproducing_command(trial: TrialStatus) -> str:
     return shlex.join(["shardwise", command, str(RunFolder(trial.dir).config_file), *overrides, f"run.dir={again}"])
 
 
-def _as_csv(result: SweepStatus) -> str:
-    keys, text = result.keys, io.StringIO()
-    rows: list[list[object]] = [["rank", "trial", "state", *keys, *_RESULT_COLUMNS]]
+def _table(result: SweepStatus) -> Iterator[list[object]]:
+    keys = result.keys
+    yield ["rank", "trial", "state", *keys, *_RESULT_COLUMNS]
     for trial in result.trials:
         values = [*map(trial.overrides.get, keys), *(getattr(trial, column) for column in _RESULT_COLUMNS)]
-        rows.append([trial.rank, trial.dir.name, trial.state, *values])
-    csv.writer(text).writerows(map(spreadsheet_cell, row) for row in rows)
-    return text.getvalue()
-
-
-def spreadsheet_cell(value: object) -> str:
-    """A spreadsheet runs text that begins like a formula, unless an apostrophe comes first."""
-    text = "" if value is None else str(value)
-    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
-    return f"'{text}" if is_formula and not _NUMBER.fullmatch(text) else text
+        yield [trial.rank, trial.dir.name, trial.standing, *values]
 
 
 def stop_sweep(path: str | Path) -> SweepStatus:
     folder = typed_path(path)
     trials = [RunFolder(folder / name) for name in read_index(folder).trials]
-    if not (stop_holder(RunFolder(folder)) | stop_jobs(trials)):
+    if not (stop_holder(RunFolder(folder)) | cancel_next_rung(folder) | stop_jobs(trials)):
         log.info("The sweep is not running.")
     return sweep_status(folder)
 
 
 def report_sweep(path: str | Path, output: Path | None = None) -> Path:
-    status = sweep_status(path)
+    return _publish(sweep_status(path), output)
+
+
+def report_the_end(status: SweepStatus) -> None:
+    """It never raises, since the trials' results are whole without it."""
+    try:
+        if any(trial.loss is not None for trial in status.trials):
+            _publish(status, None)
+    except Exception as error:
+        log.warning("The sweep's report was not written: %s", error)
+
+
+def _publish(status: SweepStatus, output: Path | None) -> Path:
     if not any(last_steps(RunFolder(trial.dir).metrics_file, 1) for trial in status.trials):
         raise UserError(f"No trial of {status.dir} has steps yet, so there is nothing to report.")
     from shardwise.report.sweep_page import sweep_page
 
-    return publish_page(sweep_page(status.model_dump()), path, output)
+    return publish_page(sweep_page(status.model_dump()), status.dir, output)

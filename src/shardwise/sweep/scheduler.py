@@ -75,8 +75,8 @@ class RunningTrial:
         return verdict.state == "queued"
 
 
-def run_trials(runs: list[PreparedRun], sweep: RunFolder, parallel: int | None) -> None:
-    """Returns when all have ended, or the sweep has been asked to stop."""
+def run_trials(runs: list[PreparedRun], sweep: RunFolder, parallel: int | None) -> bool:
+    """Returns when all have ended; or False, when the sweep has been asked to stop."""
     devices, waiting, at_once = Devices(), list(runs), min(parallel or len(runs), len(runs))
     running: list[RunningTrial] = []
     stopping = False
@@ -107,3 +107,4 @@ def run_trials(runs: list[PreparedRun], sweep: RunFolder, parallel: int | None) 
             sweep.stop_file.unlink(missing_ok=True)
     if signals:
         raise Interrupted("The sweep is stopped. The same command runs what is unfinished.", signals[0])
+    return not stopping

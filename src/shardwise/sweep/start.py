@@ -22,9 +22,11 @@ from shardwise.launchers.slurm.queue import check_can_do_without_slurm, jobs_of,
 from shardwise.launchers.slurm.sbatch import held_job
 from shardwise.run.folder import RunFolder
 from shardwise.run.lock import RunLock
+from shardwise.sweep.bracket import Bracket
 from shardwise.sweep.index import SweepIndex, TrialEntry, is_sweep, read_index
 from shardwise.sweep.moved import find_sweep
-from shardwise.sweep.results import SweepStatus, rank_trials, sweep_status
+from shardwise.sweep.next_rung import cancel_next_rung, next_rung_options, submit_next_rung
+from shardwise.sweep.results import SweepStatus, rank_trials, report_the_end, sweep_status
 from shardwise.sweep.scheduler import run_trials
 from shardwise.sweep.trials import TrialPipeline, share_skeletons, warn_about_disk
 
@@ -34,8 +36,13 @@ _ARRAY_THROTTLE = 8
 _MOST_TASKS = 1000  # SLURM's default MaxArraySize
 
 
-def sweep(spec: Sweep, *, submit: bool = False, dry_run: bool = False, fresh: bool = False) -> SweepStatus:
-    """Returns when the trials have ended; with `submit`, when they are queued."""
+def sweep(
+    spec: Sweep, *, submit: bool = False, dry_run: bool = False, fresh: bool = False, unattended: bool = False
+) -> SweepStatus:
+    """Returns when the trials have ended; with `submit`, when they are queued.
+
+    `unattended` is for the job between two rungs, which gives no trial a second try.
+    """
     spec = find_sweep(spec)
     folder, lock = RunFolder(spec.dir), RunLock(spec.dir)
     if folder.exists():
@@ -54,14 +61,20 @@ def sweep(spec: Sweep, *, submit: bool = False, dry_run: bool = False, fresh: bo
     pipeline = TrialPipeline(dry_run=dry_run, fresh=fresh, first_release=first_release)
     entries, prepared = _prepare(spec, pipeline, in_queue, submit)
     moved_from = next(filter(None, map(RunFolder.earlier_places, earlier)), [])
-    runs = [dataclasses.replace(run, moved_from=run.moved_from or moved_from) for run in prepared if not run.finished]
+    prepared = [dataclasses.replace(run, moved_from=run.moved_from or moved_from) for run in prepared]
+    bracket = Bracket(spec, prepared, in_queue) if spec.halving else None
+    runs = bracket.next_runs(fresh=fresh, unattended=unattended) if bracket else [r for r in prepared if not r.finished]
     arrays = _accepted(_arrays(runs), entries, dry_run) if submit else []
     runs = [run for run in runs if not entries[run.folder.path.name].skipped]
-    _announce(spec, entries, len(runs), len(in_queue & entries.keys()))
+    if bracket and submit and runs:
+        ask_slurm(runs[0].config, next_rung_options(runs[0].config), dry_run, extra=[])
+    _announce(spec, entries, len(runs), len(in_queue & entries.keys()), sum(run.finished for run in prepared))
 
     if fresh and dry_run and any(run.has_begun() for run in earlier):
         log.info("This leaves %s as it is. Without --dry-run it moves aside, and those trials start again.", spec.dir)
         return rank_trials(spec.dir)
+    if not dry_run:
+        cancel_next_rung(spec.dir)
     if fresh and is_sweep(spec.dir):
         folder.move_aside()
         index = SweepIndex()
@@ -74,17 +87,36 @@ def sweep(spec: Sweep, *, submit: bool = False, dry_run: bool = False, fresh: bo
         for run in prepared:
             if run.finished and not dry_run:
                 record_finished(run)
+        if bracket and not dry_run:
+            bracket.record_cuts()
         starters = _write_trials(runs, submit, dry_run)
         for number, array in enumerate(arrays, 1):
             scripts.append(_write_array(spec, number, array, starters))
             job_ids += [] if dry_run else [_submit_array(scripts[-1], array)]
-        if not submit and not dry_run:
-            try:
-                run_trials(runs, folder, spec.parallel)
-            except KeyboardInterrupt:
-                sweep_status(spec.dir)  # for results.csv
-                raise
-    return sweep_status(spec.dir).model_copy(update={"scripts": scripts, "job_ids": job_ids})
+        if bracket and submit and dry_run:
+            log.info("These scripts train to one rung. Without --dry-run, a small job then submits the next.")
+        elif bracket and submit and (waited_for := job_ids + bracket.queued_jobs()):
+            placed = [Trial(trial.overrides, _for_cluster(trial.config)) for trial in spec.trials]
+            submit_next_rung(dataclasses.replace(spec, trials=placed), waited_for)
+        elif not submit and not dry_run:
+            _run_here(spec, runs, bracket)
+    status = sweep_status(spec.dir)
+    if not (dry_run or job_ids or in_queue):
+        report_the_end(status)
+    return status.model_copy(update={"scripts": scripts, "job_ids": job_ids})
+
+
+def _run_here(spec: Sweep, runs: list[PreparedRun], bracket: Bracket | None) -> None:
+    try:
+        while run_trials(runs, RunFolder(spec.dir), spec.parallel) and bracket:
+            runs = bracket.next_runs(unattended=True)
+            bracket.record_cuts()
+            if not runs:
+                return
+            _write_trials(runs, submit=False, dry_run=False)
+    except KeyboardInterrupt:
+        sweep_status(spec.dir)  # for results.csv
+        raise
 
 
 def _in_queue(runs: list[RunFolder]) -> set[str]:
@@ -129,12 +161,12 @@ def _prepare(
     return entries, runs
 
 
-def _announce(spec: Sweep, entries: dict[str, TrialEntry], to_run: int, in_queue: int) -> None:
+def _announce(spec: Sweep, entries: dict[str, TrialEntry], to_run: int, in_queue: int, finished: int) -> None:
     skipped = [entry.skipped for entry in entries.values() if entry.skipped]
     if len(skipped) == len(entries):
         raise UserError("No trial can run:\n  " + "\n  ".join(dict.fromkeys(skipped)))
-    finished = len(entries) - to_run - in_queue - len(skipped)
     counts = {"finished": finished, "with SLURM": in_queue, "skipped": len(skipped)}
+    counts["at a rung"] = len(entries) - to_run - sum(counts.values())
     others = "".join(f", {count} {what}" for what, count in counts.items() if count)
     log.info("%d trials in %s: %d to run%s.", len(entries), spec.dir, to_run, others)
     for reason in dict.fromkeys(skipped):

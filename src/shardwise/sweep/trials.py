@@ -15,7 +15,7 @@ from shardwise.planner.resolve import Resolved, rank, resolve
 from shardwise.run.folder import RunFolder
 from shardwise.run.identity import skipped_steps
 from shardwise.run.state import RunState
-from shardwise.units import GIB, format_bytes
+from shardwise.units import format_bytes
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +46,8 @@ class TrialPipeline(Pipeline):
 
 
 def warn_about_disk(runs: Sequence[PreparedRun]) -> None:
-    """Each trial leaves at least a checkpoint and a model, which is a third of one."""
-    needed = sum(run.resolved.prediction.checkpoint_gib for run in runs) * GIB * 4 / 3
+    """Each trial leaves at least a checkpoint and its models."""
+    needed = sum(disk.checkpoint + disk.models * disk.model for disk in (run.disk for run in runs))
     if runs and (free := shutil.disk_usage(runs[0].folder.path.parent).free) < needed:
         log.warning("These trials leave at least %s, and only %s is free.", format_bytes(needed), format_bytes(free))
 

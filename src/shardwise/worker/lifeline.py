@@ -28,6 +28,10 @@ class Lifeline:
             self._listener.join()
             dist.barrier(self._ranks.host_group)
 
+    def disconnect(self) -> None:
+        self.release()
+        dist.destroy_process_group()
+
     def _listen(self) -> None:
         try:
             dist.recv(torch.zeros(1), (self._ranks.rank - 1) % self._ranks.size, self._group)

@@ -10,6 +10,14 @@ from shardwise.worker.trainer import StepResult, Trainer
 class Observer:
     """Called on every rank, in the same order, so an observer may use collectives."""
 
+    @property
+    def ending(self) -> Reason | None:
+        """Why the launch must make no further step."""
+        return None
+
+    def at_start(self, step: int) -> None:
+        """With the state after `step`. An earlier launch may have saved it, and been killed before `after_step` ended."""
+
     def before_step(self, step: int) -> None:
         pass
 
@@ -24,8 +32,14 @@ def train(
     trainer: Trainer, done: int, observers: Sequence[Observer], stop_reason: Callable[[int], Reason | None]
 ) -> Reason:
     """Continues after step `done`. Returns why the launch ends."""
-    reason = None
-    while done < trainer.steps.total and not (reason := stop_reason(done)):
+
+    def ending() -> Reason | None:
+        asked = next((observer.ending for observer in observers if observer.ending), None)
+        return asked or (Reason.FINISHED if done >= trainer.steps.total else stop_reason(done))
+
+    for observer in observers:
+        observer.at_start(done)
+    while not (reason := ending()):
         for observer in observers:
             observer.before_step(done + 1)
         try:
@@ -37,7 +51,7 @@ def train(
             observer.after_step(result)
         done += 1
     _end(observers, done)
-    return reason or Reason.FINISHED
+    return reason
 
 
 def _end(observers: Sequence[Observer], step: int) -> None:

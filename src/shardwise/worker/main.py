@@ -11,7 +11,6 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
 import transformers
 
 from shardwise.engines.zero.nvme import check_nvme
@@ -46,7 +45,7 @@ _PEER_DIED = ("gloo/transport", "Connection closed by peer", "Connection reset b
 
 def main(path: Path, signal: StopSignal) -> None:
     rank = int(os.environ.get("RANK", "0"))
-    _set_up_logging(rank)
+    set_up_logging(rank)
     folder, notes, worker = RunFolder(path), LaunchNotes.of(path), None
     # The first release's run.sh starts no supervisor, so there rank 0 does what it can of that work.
     stands_in = rank == 0 and LAUNCH_VARIABLE not in os.environ
@@ -68,11 +67,7 @@ def main(path: Path, signal: StopSignal) -> None:
                 cleanup.callback(shutil.rmtree, swap, ignore_errors=True)
                 architecture = folder_architecture(folder.skeleton, config.model)
                 check_nvme(config, layout_of(config, architecture), architecture)
-            reason = session.train(worker, signal)
-            lifeline.release()
-            dist.destroy_process_group()
-            if ranks.is_main:
-                session.finish(worker, reason)
+            session.finish(worker, session.train(worker, signal), signal, lifeline.disconnect)
             code = 0
         except Exception as error:
             code = report_failure(error, rank, notes)
@@ -103,7 +98,7 @@ def report_failure(error: Exception, rank: int, notes: LaunchNotes) -> int:
     return 1
 
 
-def _set_up_logging(rank: int) -> None:
+def set_up_logging(rank: int) -> None:
     log_to_stdout(logging.INFO if rank == 0 else logging.ERROR)
     transformers.logging.disable_progress_bar()
     warnings.showwarning = _once_each(warnings.showwarning)

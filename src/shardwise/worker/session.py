@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,12 @@ import torch
 from shardwise.checkpoint.format import list_checkpoints
 from shardwise.checkpoint.huggingface import write_export
 from shardwise.checkpoint.reader import newest_whole_checkpoint
+from shardwise.checkpoint.writer import CheckpointWriter
 from shardwise.config import Config
 from shardwise.data.prepared import keep_with_run, require_data
 from shardwise.data.steps import Steps
 from shardwise.errors import UserError
+from shardwise.evaluation.task import forget_steps_after
 from shardwise.files import remove_drafts, unused_name
 from shardwise.planner.resolve import plan_for
 from shardwise.run.folder import RunFolder
@@ -27,10 +30,12 @@ from shardwise.spec.layout import Layout
 from shardwise.worker import loop
 from shardwise.worker.connect import Worker
 from shardwise.worker.loading import layout_in_use, load_trainer
-from shardwise.worker.observers.evaluation import Evaluation, write_samples
+from shardwise.worker.observers.evaluation import Answering, Evaluation
+from shardwise.worker.observers.exporting import Exporter
 from shardwise.worker.observers.measuring import Measuring, Timed
 from shardwise.worker.observers.profiling import Profiling
 from shardwise.worker.observers.saving import Saving
+from shardwise.worker.results import score_the_result, task_of, write_samples
 from shardwise.worker.stopping import StopCheck, StopSignal
 from shardwise.worker.trackers import trackers_following
 from shardwise.worker.trainer import Trainer
@@ -46,7 +51,7 @@ def train(worker: Worker, signal: StopSignal) -> Reason | None:
     check_same_settings(state, worker.config)
     prepared = require_data(folder, state)
     total = Steps(len(prepared.tokens.train), worker.config.train).total
-    if ranks.gather(ranks.is_main and folder.is_finished(total))[0]:
+    if ranks.gather(ranks.is_main and folder.is_finished(total, worker.config.eval))[0]:
         log.info("This run is finished already.")
         return None
 
@@ -57,32 +62,63 @@ def train(worker: Worker, signal: StopSignal) -> Reason | None:
     if ranks.is_main:
         _begin(worker, state, done, total)
         keep_with_run(prepared, folder)
-    if done >= total:
+    if done >= total and not (prepared.tokens.eval or config.checkpoint.export_every_epochs):
         return Reason.FINISHED
     log.info(f"Continuing from the checkpoint of step {done}." if done else "Starting from the base model.")
 
     with trackers_following(worker):
-        trainer = load_trainer(config, ranks, folder, _base_model(config, state), prepared.tokens, checkpoint)
+        base = _base_model(config, state)
+        trainer = load_trainer(config, ranks, folder, base, prepared.tokens, checkpoint)
         if ranks.is_main:
             _record_what_runs(worker, trainer)
         measuring = Measuring(worker, trainer)
         with Watchdog(worker, trainer.engine.layout) as watchdog:
-            evaluation, saving = Evaluation(trainer, measuring, watchdog.mark), Saving(worker, trainer, done)
-            observers = [
-                watchdog,
-                Profiling(worker, watchdog, done, total),
-                measuring,
-                Timed(evaluation, "an evaluation", "eval_seconds", measuring, watchdog),
-                Timed(saving, "a save", "save_seconds", measuring, watchdog),
+            stop, writer = (
+                StopCheck(worker, signal, done, state.rung),
+                CheckpointWriter(trainer.engine, folder, worker.lock),
+            )
+            exporter = Exporter(worker, trainer, writer, base)
+            observers = [watchdog, Profiling(worker, watchdog, done, total), measuring]
+            observers += [
+                Timed(each, "a save", "save_seconds", measuring, watchdog)
+                for each in (Saving(worker, trainer, writer, done), exporter)
             ]
-            reason = loop.train(trainer, done, observers, StopCheck(worker, signal, done))
+            if trainer.data.eval:
+                answering = None if config.eval.selects_by_loss else _answering(worker, base, watchdog, stop)
+                evaluation = Evaluation(worker, trainer, measuring, exporter, watchdog.mark, answering, state.rung)
+                observers.append(Timed(evaluation, "an evaluation", "eval_seconds", measuring, watchdog))
+            reason = loop.train(trainer, done, observers, stop)
     if ranks.is_main:
         worker.record.update_launch(measured=measuring.measured())
     return reason
 
 
-def finish(worker: Worker, reason: Reason | None) -> None:
-    """On the main rank, after the others have left, so that a long export keeps nobody waiting."""
+def finish(worker: Worker, reason: Reason | None, signal: StopSignal, disconnect: Callable[[], None]) -> None:
+    """On every rank. The others leave before the export, which may be long, unless they have answers to generate."""
+    config, folder, is_main = worker.config, worker.folder, worker.ranks.is_main
+    scores = reason is Reason.FINISHED and config.eval.used_metric
+    if not scores:
+        disconnect()
+    if is_main:
+        _conclude(worker, reason)
+    if scores:  # these and the samples come last, since they may need more memory than there is
+        score_the_result(worker, _base_model(config, folder.state()), StopCheck(worker, signal))
+        disconnect()
+    if is_main and reason is Reason.FINISHED and config.eval.prompts:
+        gc.collect()
+        torch.cuda.empty_cache()
+        write_samples(config, folder, _base_model(config, folder.state()))
+
+
+def _answering(worker: Worker, base: Path, watchdog: Watchdog, stop: StopCheck) -> Answering:
+    def between_rounds() -> None:
+        watchdog.mark()
+        stop.raise_if_interrupted()
+
+    return Answering(worker, task_of(worker, base), between_rounds)
+
+
+def _conclude(worker: Worker, reason: Reason | None) -> None:
     config, folder = worker.config, worker.folder
     worker.lock.verify()
     if reason is Reason.FINISHED:
@@ -90,10 +126,6 @@ def finish(worker: Worker, reason: Reason | None) -> None:
         base = _base_model(config, folder.state())
         write_export(config, list_checkpoints(folder.checkpoints)[0], folder.skeleton, folder.model, base)
     worker.notes.write_exits("rank-0", Exit(0, reason or Reason.FINISHED))
-    if reason is Reason.FINISHED and config.eval.prompts:  # last, since it may need more memory than there is
-        gc.collect()
-        torch.cuda.empty_cache()
-        write_samples(config, folder, _base_model(config, folder.state()))
 
 
 def _begin(worker: Worker, state: RunState, done: int, total: int) -> None:
@@ -102,6 +134,8 @@ def _begin(worker: Worker, state: RunState, done: int, total: int) -> None:
     _move_to_exports(folder, folder.model, earlier)
     _move_to_exports(folder, folder.samples_file, f"{earlier}-{folder.samples_file.name}")
     remove_drafts(folder.model)
+    folder.best.tidy()
+    forget_steps_after(folder, done)
     launch = Launch(
         from_step=done,
         layout=_as_overrides(worker.config),

@@ -38,25 +38,35 @@ class StopSignal:
             os._exit(128 + number)
 
 
+class StoppedError(Exception):
+    def __init__(self, reason: Reason) -> None:
+        self.reason = reason
+
+
 class StopCheck:
     """All ranks agree, between steps, on whether to stop."""
 
-    def __init__(self, worker: "Worker", signal: StopSignal, first_step: int) -> None:
-        self._worker, self._signal, self._first_step = worker, signal, first_step
+    def __init__(self, worker: "Worker", signal: StopSignal, first_step: int = 0, rung: int | None = None) -> None:
+        self._worker, self._signal, self._first_step, self._rung = worker, signal, first_step, rung
 
-    def __call__(self, done: int) -> Reason | None:
+    def raise_if_interrupted(self) -> None:
+        """For long work between two steps."""
+        if reason := self(None):
+            raise StoppedError(reason)
+
+    def __call__(self, done: int | None) -> Reason | None:
         reason = self._own_reason(done)
         if not self._worker.ranks.maximum(reason is not None)[0]:
             return None
         return next(filter(None, self._worker.ranks.gather(reason)))
 
-    def _own_reason(self, done: int) -> Reason | None:
+    def _own_reason(self, done: int | None) -> Reason | None:
         worker = self._worker
         if worker.ranks.is_main and (requested := worker.folder.stop_request()):
             return requested
         if self._signal.received:
             return Reason.SIGNAL
-        if done == worker.config.run.stop_after and done > self._first_step:
+        if done and (done == self._rung or (done == worker.config.run.stop_after and done > self._first_step)):
             return Reason.STOP_AFTER
         return Reason.ORPHANED if self._is_orphaned() else None
 

@@ -87,16 +87,23 @@ class Trainer:
             waited_seconds=self.engine.waited_seconds,
         )
 
-    def evaluate(self, store: TokenStore, on_progress: Callable[[], None] = lambda: None) -> float:
+    def evaluate(self, store: TokenStore) -> float:
+        summed, divisor = self.summed_loss(store, range(len(store)), lambda: None)
+        return summed / (divisor or 1)
+
+    def summed_loss(
+        self, store: TokenStore, examples: Sequence[int], on_progress: Callable[[], None]
+    ) -> tuple[float, float]:
+        """With what it is to be divided by."""
         summed, divisor, size = 0.0, 0.0, _EVAL_EXAMPLES_PER_REPLICA * self.engine.layout.replicas
-        for start in range(0, len(store), size):
-            packed = self._micro_batches(store, range(start, min(start + size, len(store))))
+        for start in range(0, len(examples), size):
+            packed = self._micro_batches(store, examples[start : start + size])
             losses = self.engine.sequence_losses(packed.batches)
             weighing = self.objective.weigh(packed.examples, losses.copy)
             summed += float(weighing.weights @ losses) if weighing.summed_loss is None else weighing.summed_loss
             divisor += weighing.divisor
             on_progress()
-        return summed / (divisor or 1)
+        return summed, divisor
 
     def first_micro_batch(self, step: int) -> MicroBatch:
         """The largest of that step, which is never an idle replica's."""

@@ -12,9 +12,10 @@ from shardwise.config.problems import explain
 from shardwise.config.schema.cluster import Cluster
 from shardwise.config.schema.compute import Compute, Offload, Parallel, Strategy
 from shardwise.config.schema.data import Data
+from shardwise.config.schema.evaluation import Eval
 from shardwise.config.schema.hardware import Hardware
 from shardwise.config.schema.learning import Method, Model, Optim, Train
-from shardwise.config.schema.run import CheckpointSettings, Eval, Monitor, Run
+from shardwise.config.schema.run import CheckpointSettings, Monitor, Run
 from shardwise.config.schema.types import Section
 from shardwise.config.text import flatten, nest
 from shardwise.errors import UserError

@@ -92,3 +92,7 @@ class Data(Section):
     eval_path: Sources = Field(None, description="Held-out data.")
     eval_split: str | None = Field(None, description="The split of `data.eval_path`. Default: validation, or test.")
     eval_fraction: float = Field(0.0, ge=0, lt=1, description="Share of `data.path` to hold out instead.")
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.eval_path or self.eval_fraction)

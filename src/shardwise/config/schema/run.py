@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator
 
-from shardwise.config.schema.types import Lines, LocalPath, Names, Section, parse_brackets
+from shardwise.config.schema.types import LocalPath, Names, Section, parse_brackets
 from shardwise.errors import UserError
 
 TRACKERS = ("tensorboard", "wandb", "mlflow")  # each is also the name of its module, and of its extra
@@ -16,11 +16,9 @@ class CheckpointSettings(Section):
     every_steps: int | None = Field(None, ge=1, description="Save after every this many steps.")
     every_minutes: float | None = Field(15.0, gt=0, description="Save when this long has passed; `null` for never.")
     keep: int = Field(2, ge=1, description="Whole checkpoints to keep.")
-
-
-class Eval(Section):
-    every_steps: int | None = Field(None, ge=1, description="Evaluate this often, as well as after the last step.")
-    prompts: Lines = Field([], description="Prompts that the base and the tuned model answer when the run ends.")
+    export_every_epochs: float | None = Field(
+        None, gt=0, description="Keep a weights-only model in `exports/` after every this many epochs."
+    )
 
 
 class Monitor(Section):

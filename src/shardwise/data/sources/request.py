@@ -80,6 +80,21 @@ def requests(data: Data) -> list[Request]:
     return found
 
 
+def short_names(found: list[Request]) -> list[str]:
+    """Each file's name, with as much more as it takes to tell them apart. They become the names of metrics."""
+    paths = [Path(each.source.path) for each in found]
+    for words in (
+        [[path.name] for path in paths],
+        [[path.name, each.source.config, each.source.split] for path, each in zip(paths, found, strict=True)],
+        [[path.parent.name, path.name] for path in paths],
+        [[path.name, str(number)] for number, path in enumerate(paths, 1)],
+    ):
+        names = [re.sub(r"[^\w.-]+", "_", "-".join(filter(None, each))) for each in words]
+        if len(set(names)) == len(names):
+            break
+    return names
+
+
 def _check_effects(data: Data, found: list[Request]) -> None:
     for name, on_hub in (("config", True), ("revision", True), ("encoding", False)):
         kind = "a Hub data set" if on_hub else "text files"

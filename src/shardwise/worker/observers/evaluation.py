@@ -1,57 +1,157 @@
-"""The loss on held-out data, and the base and the tuned model's answers to `eval.prompts`."""
+"""Scores on held-out data during training, the best model by them, and the end of a run that no longer improves."""
 
-import json
 import logging
-from collections.abc import Callable
-from pathlib import Path
-
-from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from shardwise.config import Config
-from shardwise.files import write_atomically
-from shardwise.model.generate import TextGenerator
-from shardwise.run.folder import RunFolder
+from shardwise.errors import RunError, UserError
+from shardwise.evaluation.marker import Marker
+from shardwise.evaluation.metrics import Metric
+from shardwise.evaluation.scorer import Scorer, ScoringError
+from shardwise.evaluation.task import Subject, Task
+from shardwise.run.best import Best
+from shardwise.run.lifecycle import Reason
+from shardwise.run.metrics import Line, read_evaluations
+from shardwise.worker.connect import Worker
 from shardwise.worker.loop import Observer
+from shardwise.worker.observers.exporting import Exporter
 from shardwise.worker.observers.measuring import Measuring
+from shardwise.worker.stopping import StoppedError
 from shardwise.worker.trainer import StepResult, Trainer
 
 log = logging.getLogger(__name__)
 
 
-_MAX_TOKENS = 80  # of an answer to one of `eval.prompts`
+def interval(config: Config, total_steps: int, held_out_examples: int) -> int:
+    """By default 10 evaluations; down to 4 where they would take more than about a sixth of the time."""
+    affordable = 2 * held_out_examples / config.train.batch_size
+    return config.eval.every_steps or math.ceil(min(max(total_steps / 10, affordable), total_steps / 4))
+
+
+class Answering:
+    """The metric of a model that is on disk."""
+
+    def __init__(self, worker: Worker, task: Task, between_rounds: Callable[[], None]) -> None:
+        self._worker, self._task = worker, task
+        self._scorer = Scorer(worker.config, worker.ranks, task, between_rounds)
+
+    def __call__(self, subject: Subject) -> Line:
+        self._scorer.score(subject, losses=False)
+        outcome: Line | str = {}
+        if self._worker.ranks.is_main:
+            try:
+                outcome = Marker(self._task, Metric(str(self._worker.config.eval.used_metric))).fields(subject)
+            except (RunError, UserError) as error:
+                outcome = str(error)
+        if isinstance(outcome := self._worker.ranks.gather(outcome)[0], str):
+            raise ScoringError(outcome)
+        return outcome
 
 
 class Evaluation(Observer):
-    def __init__(self, trainer: Trainer, measuring: Measuring, on_progress: Callable[[], None]) -> None:
-        self._trainer, self._measuring, self._on_progress = trainer, measuring, on_progress
+    """It comes after `Saving`, so that whatever goes wrong here, the steps are saved first."""
+
+    def __init__(
+        self,
+        worker: Worker,
+        trainer: Trainer,
+        measuring: Measuring,
+        exporter: Exporter,
+        on_progress: Callable[[], None],
+        answering: Answering | None,
+        rung: int | None,
+    ) -> None:
+        """`answering` is there when `eval.select` needs it."""
+        assert trainer.data.eval
+        self._worker, self._trainer, self._measuring, self._exporter = worker, trainer, measuring, exporter
+        self._on_progress, self._answering, self._rung = on_progress, answering, rung
+        self._store, self._settings = trainer.data.eval, worker.config.eval
+        self._every = interval(worker.config, trainer.steps.total, len(self._store))
+        self._best: Best | None = None
+        self._is_kept = False  # it is in best/, or on its way there
+        self._ending: Reason | None = None
+        self._failure: RunError | None = None
+
+    @property
+    def ending(self) -> Reason | None:
+        return self._ending
+
+    def at_start(self, step: int) -> None:
+        folder, ranks = self._worker.folder, self._worker.ranks
+        lines, kept = ranks.gather(
+            (read_evaluations(folder.metrics_file), folder.best.read()) if ranks.is_main else None
+        )[0]
+        with self._ending_the_launch_on_failure():
+            if kept:
+                self._best, self._is_kept = self._rescored(kept), True
+                if ranks.is_main and self._best != kept:
+                    folder.best.rewrite_note(self._best)
+            elif [line["step"] for line in lines if line["step"] < step] == [0]:  # the base needs no keeping until then
+                self._best = self._rescored(self._as_best(lines[0]))
+            if lines and lines[-1]["step"] == step:
+                self._judge(lines[-1])
+            elif self._is_due(step) or step == self._rung:
+                self._evaluate(step)
 
     def after_step(self, result: StepResult) -> None:
-        trainer = self._trainer
-        every = trainer.config.eval.every_steps
-        if trainer.data.eval and (result.step == trainer.steps.total or (every and result.step % every == 0)):
-            loss = trainer.evaluate(trainer.data.eval, self._on_progress)
-            self._measuring.write({"step": result.step, "eval_loss": loss})
-            log.info("Evaluation loss after step %d: %.4f", result.step, loss)
+        if self._is_due(result.step) or result.step == self._rung:
+            with self._ending_the_launch_on_failure():
+                self._evaluate(result.step)
 
+    def at_end(self, step: int) -> None:
+        if self._failure:
+            saved = f" Step {step} is saved, and the same command continues from it." if step else ""
+            raise RunError(f"{self._failure}{saved}")
 
-def write_samples(config: Config, folder: RunFolder, base: Path) -> None:
-    unset_hf_deepspeed_config()  # with ZeRO-3's, transformers would partition each model that it loads
-    system = [{"role": "system", "content": config.data.system}] if config.data.system else []
+    def _is_due(self, step: int) -> bool:
+        return step % self._every == 0 or step == self._trainer.steps.total
 
-    def answers(weights: Path, adapter: Path | None = None) -> list[str]:
-        generator = TextGenerator(
-            config.model, weights, folder.skeleton, adapter, qlora=bool(adapter) and config.method.spec.quantised
-        )
-        return [
-            generator.reply([*system, {"role": "user", "content": text}], _MAX_TOKENS) for text in config.eval.prompts
-        ]
+    def _evaluate(self, step: int) -> None:
+        sets = self._store.sets()
+        sums = {name: self._trainer.summed_loss(self._store, each, self._on_progress) for name, each in sets.items()}
+        summed, divisor = map(sum, zip(*sums.values(), strict=True))
+        line: Line = {"step": step, "eval_loss": summed / (divisor or 1)}
+        line |= {f"eval_loss/{name}": own / (over or 1) for name, (own, over) in sums.items() if len(sets) > 1}
+        if self._answering:
+            line |= self._answering(Subject.of_step(step, self._exporter.weights(step).path if step else None))
+        self._measuring.write(line | ({} if self._is_due(step) else {"rung": True}))
+        others = "".join(f", {key.removeprefix('eval_')} {value:.4f}" for key, value in list(line.items())[2:])
+        log.info("Evaluation loss %s: %.4f%s", f"after step {step}" if step else "at step 0", line["eval_loss"], others)
+        self._judge(line)
 
-    try:
-        before = answers(base)
-        after = answers(base, folder.model) if config.method.adapters else answers(folder.model)
-    except Exception as error:  # the model is saved, and this must not make the run look failed
-        log.warning("eval.prompts were not answered: %s", error)
-        return
-    rows = zip(config.eval.prompts, before, after, strict=True)
-    samples = [dict(zip(("prompt", "before", "after"), row, strict=True)) for row in rows]
-    write_atomically(folder.samples_file, json.dumps(samples, indent=2, ensure_ascii=False))
+    def _judge(self, line: Line) -> None:
+        step, candidate, ranks = line["step"], self._as_best(line), self._worker.ranks
+        if candidate.badness < (self._best.badness if self._best else math.inf):
+            self._best, self._is_kept = candidate, False
+        if not (best := self._best) or not step:
+            return
+        if not self._is_kept:
+            self._exporter.keep_best(best)
+            self._is_kept = True
+        if not self._settings.patience or step == self._trainer.steps.total:
+            return
+        if ranks.maximum(ranks.is_main and self._worker.folder.is_out_of_patience(best.step, step, self._settings))[0]:
+            said = f"eval.patience={self._settings.patience} ends the run at step {step}"
+            log.info("%s: no evaluation since step %d has had a better %s.", said, best.step, best.select)
+            self._ending = Reason.FINISHED
+
+    def _as_best(self, line: Line) -> Best:
+        scores = {key: value for key, value in line.items() if key.startswith("eval_")}
+        return Best(step=line["step"], select=self._settings.selected, scores=scores)
+
+    def _rescored(self, best: Best) -> Best:
+        """By today's settings. Answers are kept, so this costs little unless those have changed."""
+        metric = self._answering(Subject.of_step(best.step, self._worker.folder.best.path)) if self._answering else {}
+        return self._as_best({"step": best.step, **best.scores, **metric})
+
+    @contextmanager
+    def _ending_the_launch_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except StoppedError as stopped:
+            self._ending = stopped.reason
+        except ScoringError as error:
+            self._ending, self._failure = Reason.ERROR, error
+        self._exporter.release()

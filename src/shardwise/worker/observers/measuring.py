@@ -14,6 +14,7 @@ import torch.distributed as dist
 from shardwise.engines.ranks import Ranks
 from shardwise.model.matmul import measured_peak
 from shardwise.planner.flops import peak_flops, step_flops
+from shardwise.run.lifecycle import Reason
 from shardwise.run.log import PROGRESS
 from shardwise.run.metrics import Line, append_metrics, seconds_left
 from shardwise.units import GIB, format_clock
@@ -101,6 +102,14 @@ class Timed(Observer):
     def __init__(self, inner: Observer, activity: str, field: str, measuring: Measuring, watchdog: Watchdog) -> None:
         self._inner, self._activity, self._field = inner, activity, field
         self._measuring, self._watchdog = measuring, watchdog
+
+    @property
+    def ending(self) -> Reason | None:
+        return self._inner.ending
+
+    def at_start(self, step: int) -> None:
+        with self._booked():
+            self._inner.at_start(step)
 
     def after_step(self, result: StepResult) -> None:
         with self._booked():

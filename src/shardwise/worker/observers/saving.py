@@ -9,22 +9,24 @@ from shardwise.worker.trainer import StepResult, Trainer, updates_until
 
 
 class Saving(Observer):
-    def __init__(self, worker: Worker, trainer: Trainer, first_step: int) -> None:
-        self._worker, self._total_steps = worker, trainer.steps.total
-        self._writer = CheckpointWriter(trainer.engine, worker.folder, worker.lock)
+    def __init__(self, worker: Worker, trainer: Trainer, writer: CheckpointWriter, first_step: int) -> None:
+        self._worker, self._total_steps, self._writer = worker, trainer.steps.total, writer
         self._recorded_step = self._writer.committed_step
         self._saved_step, self._saved_at = first_step, time.monotonic()
 
     def after_step(self, result: StepResult) -> None:
         self._writer.raise_if_failed()
         self._record()
-        if result.step < self._total_steps and self._has_state(result.step) and self._is_due(result.step):
+        if result.step == self._total_steps:  # now, so that its evaluation cannot cost it
+            self.at_end(result.step)
+        elif self._has_state(result.step) and self._is_due(result.step):
             self._writer.save(result.step, background=True)
             self._saved_step, self._saved_at = result.step, time.monotonic()
 
     def at_end(self, step: int) -> None:
         if step > self._saved_step and self._has_state(step):
             self._writer.save(step, background=False)
+            self._saved_step = step
         self._writer.wait()
         self._record()
 

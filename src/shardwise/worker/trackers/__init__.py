@@ -45,7 +45,8 @@ def trackers_following(worker: "Worker") -> Iterator[None]:
         return
     try:
         yield
-        is_finished = (_last_line(worker.folder) or {"step": 0})["step"] >= worker.folder.state().total_steps
+        step, total = (_last_line(worker.folder) or {"step": 0})["step"], worker.folder.state().total_steps
+        is_finished = worker.folder.is_last_step(step, total, worker.config.eval)
     except BaseException:
         _end(process, "failed", _SECONDS_AFTER_A_CRASH)
         raise

@@ -102,7 +102,10 @@ def _send(tracker: Any, batches: Iterator[list[Line]], bookmark: Bookmark, path:
         for line in filter(bookmark.lacks, lines):
             if not ending.has_time(_SENDING_SHARE):
                 return False
-            values = {key: _as_number(value) for key, value in line.items() if key != "step"}
+            apart = (
+                "." if tracker.name == "mlflow" else "/"
+            )  # its file store would need a file and a folder of one name
+            values = {key.replace("/", apart): _as_number(value) for key, value in line.items() if key != "step"}
             tracker.log(values, step=line["step"])
             bookmark.sent = place_of(line)
             ending.note_progress()

@@ -1,0 +1,38 @@
+"""`shardwise evaluate`."""
+
+from typing import Annotated
+
+import typer
+
+from shardwise.cli.common import AsJson, Best, err, exit_when_interrupted, out, print_json
+from shardwise.cli.completion import complete_settings
+from shardwise.cli.summaries import print_comparison
+
+
+def evaluate(
+    target: Annotated[str, typer.Argument(metavar="RUN|MODEL", help="A run folder, a model or an adapter.")],
+    settings: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[key=value ...]",
+            help="Such as eval.generate=200, eval.metric=number or data.eval_path=FILE.",
+            autocompletion=complete_settings,
+        ),
+    ] = None,
+    step: Annotated[int | None, typer.Option(min=0, help="The checkpoint's step. Default: the newest.")] = None,
+    best: Best = False,
+    submit: Annotated[bool, typer.Option("--submit", help="Queue it as a SLURM job, and return.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Score the base and the tuned model side by side on held-out data."""
+    from shardwise.commands import evaluate as api
+
+    with exit_when_interrupted():
+        result = api.evaluate(target.removeprefix("model="), settings or [], step=step, best=best, submit=submit)
+    if not isinstance(result, api.Queued):
+        print_json(result.as_json()) if as_json else print_comparison(result)
+        return
+    print_json({"job_id": result.job_id, "dir": str(result.folder)}) if as_json else out.print(
+        f"Submitted job {result.job_id}"
+    )
+    err.print(f"When it has ended, the same command prints the scores. Its log is in {result.folder / 'logs'}")

@@ -1,0 +1,92 @@
+"""Scoring a run or a model on held-out data, here or as a SLURM job."""
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardwise.commands.evaluated import order_for
+from shardwise.errors import Interrupted, RunError, UserError
+from shardwise.evaluation.order import Order
+from shardwise.evaluation.scores import Comparison, read_comparison
+from shardwise.files import write_atomically
+from shardwise.launchers.ending import launch_facts
+from shardwise.launchers.local import caught_signals
+from shardwise.launchers.once import Here
+from shardwise.launchers.program import Program
+from shardwise.launchers.slurm.batch_scripts import submit_once
+from shardwise.launchers.slurm.client import SlurmError
+from shardwise.launchers.slurm.jobs import read_job
+from shardwise.launchers.slurm.options import job_name
+from shardwise.report import write_report
+from shardwise.run.folder import RunFolder
+from shardwise.run.lifecycle import FINISHED, judge
+from shardwise.run.lock import RunLock
+
+log = logging.getLogger(__name__)
+
+_MODULE = "shardwise.worker.evaluate"
+_POLL_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Queued:
+    job_id: str
+    folder: Path
+
+
+def evaluate(
+    target: str, overrides: Sequence[str] = (), *, step: int | None = None, best: bool = False, submit: bool = False
+) -> Comparison | Queued:
+    """What an earlier evaluation has done is not done again."""
+    with order_for(target, overrides, step, best, submit) as (config, order):
+        if job_id := _job_in_queue(order):
+            if not submit:
+                raise UserError(f"SLURM job {job_id} is scoring this. Wait for it, or `scancel {job_id}` and repeat.")
+            return Queued(job_id, order.folder)
+        order.folder.mkdir(parents=True, exist_ok=True)
+        if order.tuned and order.tuned.step and not order.is_done:
+            order.pin()
+    with RunLock(order.folder).held():
+        if order.is_done:
+            comparison = order.conclude()
+            write_report(RunFolder.of(config))
+            return comparison
+        order.write()
+        write_atomically(order.folder / "config.yaml", config.to_yaml())
+        program = Program(config, order.folder, _MODULE)
+        if not submit:
+            return _run_here(program)
+        order.job_id = submit_once(program)
+        order.write()
+        return Queued(order.job_id, order.folder)
+
+
+def _job_in_queue(order: Order) -> str | None:
+    with suppress(OSError, ValueError, SlurmError):
+        job_id = Order.read(order.folder).job_id
+        job = read_job(job_id) if job_id else None
+        return job_id if job and not job.has_ended and job.name == job_name(order.folder) else None
+    return None
+
+
+def _run_here(program: Program) -> Comparison:
+    with caught_signals() as signals:
+        started, has_ended = Here(program, None), False
+        try:
+            while not (has_ended or signals):
+                time.sleep(_POLL_SECONDS)
+                has_ended = bool(started.ending())
+                for message in started.messages.new():
+                    log.log(message.level, message.text)
+        finally:
+            started.stop()
+    verdict = judge(launch_facts(program.folder, started.log))
+    if verdict == FINISHED and (comparison := read_comparison(program.folder)):
+        return comparison
+    goes_on = "The same command goes on from the answers so far."
+    if signals:
+        raise Interrupted(f"Stopped. {goes_on}", signals[0])
+    raise RunError(f"{verdict.message or 'The evaluation was stopped.'}\n{goes_on} The whole log is {started.log}")

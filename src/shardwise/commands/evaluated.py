@@ -1,0 +1,229 @@
+"""What `shardwise evaluate` is to score: the run or model that it names, on which data, and where."""
+
+import hashlib
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from shardwise.checkpoint.export import base_weights
+from shardwise.checkpoint.format import Checkpoint
+from shardwise.checkpoint.saved import best_step, kept_models, saved_model
+from shardwise.commands.inputs import with_model_commit
+from shardwise.commands.preflight import check_devices, check_targets
+from shardwise.config import Config
+from shardwise.config.compose import compose_settings, parse_overrides
+from shardwise.config.recipes import Recipe
+from shardwise.config.rules import check_rules
+from shardwise.data.prepare import prepare_held_out
+from shardwise.data.prepared import PreparedData, require_data
+from shardwise.data.store import TokenStore
+from shardwise.errors import UserError
+from shardwise.evaluation.metrics import Metric
+from shardwise.evaluation.order import Order, pinned_weights
+from shardwise.evaluation.questions import make_questions
+from shardwise.evaluation.task import Subject, Task
+from shardwise.files import typed_path
+from shardwise.hardware.target import with_target
+from shardwise.launchers.slurm.partitions import on_cluster
+from shardwise.run.folder import RunFolder
+from shardwise.spec.layout import Layout
+from shardwise.spec.tables import EXPERTS, PRECISIONS
+from shardwise.stored import hub
+from shardwise.stored.describe import folder_architecture
+from shardwise.stored.tensors import read_model_json
+
+log = logging.getLogger(__name__)
+
+Settings = Mapping[str, Any]
+
+_FOR_ANY = r"eval\.(generate|metric|max_new_tokens)|compute\.precision|(cluster|hardware)(\..*)?"
+_FOR_A_RUN = re.compile(rf"{_FOR_ANY}|data\.(?!(path|split|eval_fraction)\b).*")
+_FOR_A_MODEL = re.compile(rf"{_FOR_ANY}|data\..*|model\.(revision|chat_template|trust_remote_code)|method|run\.dir")
+_OF_A_LAYOUT = re.compile(r"(strategy|offload|parallel|compute)(\..*)?")
+_ADAPTER_CONFIG = "adapter_config.json"
+_NOT_PLAIN_LORA = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "alora_invocation_tokens")
+
+
+@contextmanager
+def order_for(
+    target: str, overrides: Sequence[str], step: int | None, best: bool, submit: bool
+) -> Iterator[tuple[Config, Order]]:
+    """A run's weights are there for as long as the block lasts."""
+    typed, path = parse_overrides(overrides), typed_path(target)
+    if RunFolder(path).is_sweep():
+        raise UserError(f"{target} is a sweep. Name one of its trials; `shardwise status` ranks them.")
+    if not RunFolder(path).exists():
+        if best or step is not None:
+            raise UserError(f"--best and --step choose among a run's models, and {target} is not a run folder.")
+        if not (found := _in_a_run(path, typed)):
+            yield _of_a_model(target, typed, submit)
+            return
+        path, step = found
+    folder = RunFolder(path)
+    config = _of_a_run(folder, _usable(typed, _FOR_A_RUN), submit)
+    step = best_step(folder, step) if best else step
+    with ExitStack() as holding:
+        weights: Checkpoint | Path | None = pinned_weights(folder.evaluations, step) if step else None
+        if step != 0 and not weights:
+            step, weights = holding.enter_context(saved_model(folder, step, best))
+        base, state = base_weights(folder, config), folder.state()
+        names_data = any(key.startswith("data.") for key in typed)
+        data, store = _held_out(folder, config, names_data)
+        task = _task(config, (base, state.fingerprints["model"]), data, store, folder.skeleton)
+        tuned = Subject.of_step(step or 0, weights.path if isinstance(weights, Checkpoint) else weights)
+        yield config, Order(task=task, tuned=tuned, metric=config.eval.used_metric)
+
+
+def _in_a_run(path: Path, typed: Settings) -> tuple[Path, int] | None:
+    """The run and step of one of its folders. A whole model that is given data of its own is just a model."""
+    run = next((folder for folder in map(RunFolder, path.parents[:2]) if folder.exists()), None)
+    if not run or ((path / "config.json").is_file() and any(key.startswith("data.") for key in typed)):
+        return None
+    if path.parent == run.checkpoints and re.fullmatch(r"step-\d{8}", path.name):
+        return run.path, Checkpoint(path).step
+    best = run.best.read() if path == run.best.path else None
+    steps = [best.step] if best else [step for step, model in kept_models(run).items() if model == path]
+    steps += [int(found[1])] if (found := re.fullmatch(r"step-(\d+)", path.name)) else []
+    return (run.path, steps[0]) if steps else None
+
+
+def _usable(typed: Settings, heeded: re.Pattern[str]) -> Settings:
+    for key in (key for key in typed if not heeded.fullmatch(key)):
+        if _OF_A_LAYOUT.fullmatch(key):
+            log.warning("%s is for training. An evaluation spreads the model over the devices by itself.", key)
+        elif key.startswith("data."):
+            raise UserError(f"{key} is the run's own. To score it on other data, name that with data.eval_path=FILE.")
+        else:
+            compose_settings(Recipe(settings={"model.name": "any/model"}), {key: typed[key]})  # refuses an unknown key
+            raise UserError(f"{key} has no effect on an evaluation. Leave it out.")
+    return {key: value for key, value in typed.items() if heeded.fullmatch(key)}
+
+
+def _of_a_run(folder: RunFolder, typed: Settings, submit: bool) -> Config:
+    """What it learned from, how it is scored, and its cluster if that is where this goes too."""
+    own = with_model_commit(folder.config(), folder.state())
+    if Path(own.model.name).is_absolute():  # it may have moved
+        own = own.replace({"model.name": str(base_weights(folder, own))})
+    same_place = submit and own.cluster.name != "local" and "cluster" not in typed
+    kept = ("cluster.", "hardware.") if same_place else ("cluster.setup", "cluster.env", "cluster.container")
+    settings = own.learned() | {key: value for key, value in own.settings().items() if key.startswith(kept)}
+    settings |= {"run.dir": str(folder.path), "cluster.nodes": 1, "eval.generate": own.eval.generate or None}
+    if own.eval.used_metric or typed.keys() & {"eval.generate", "eval.metric"}:
+        settings |= {
+            "eval.metric": own.eval.used_metric or own.eval.metric,
+            "eval.max_new_tokens": own.eval.max_new_tokens,
+        }
+    if own.hardware.is_cpu or own.compute.precision == "fp32":  # bf16 is left to the device, which may lack it
+        settings["compute.precision"] = own.compute.precision
+    if own.hardware.is_cpu:
+        settings["hardware.name"] = "cpu"
+    if any(key.startswith("data.eval_path") for key in typed):
+        settings |= {"data.eval_path": None, "data.eval_fraction": 0, "data.eval_split": None}
+        settings |= {"model.chat_template": _template(folder.skeleton)} if own.model.chat_template else {}
+    elif not own.data.holds_out:
+        raise UserError(f"{folder.path} holds no data out. Name some to score it on: data.eval_path=FILE.")
+    if "hardware" in typed:
+        settings = {key: value for key, value in settings.items() if not key.startswith("hardware.")}
+    return _placed(compose_settings(Recipe(settings=settings), typed), submit)
+
+
+def _held_out(folder: RunFolder, config: Config, names_data: bool) -> tuple[PreparedData, TokenStore]:
+    if names_data and not config.data.eval_path:
+        raise UserError(
+            "The run's held-out rows are tokenised as it trained. For other settings, add data.eval_path=FILE."
+        )
+    if names_data:
+        return prepare_held_out(config)
+    data = require_data(folder, folder.state())
+    assert data.tokens.eval
+    return data, data.tokens.eval
+
+
+def _of_a_model(target: str, typed: Settings, submit: bool) -> tuple[Config, Order]:
+    typed, path = _usable(typed, _FOR_A_MODEL), typed_path(target)
+    is_adapter = (path / _ADAPTER_CONFIG).is_file() and not (path / "config.json").is_file()
+    if path.exists() and not is_adapter and not (path / "config.json").is_file():
+        raise UserError(f"{target} is neither a run nor a model: it has no run.json, config.json or {_ADAPTER_CONFIG}.")
+    settings = _adapter_settings(path, typed) if is_adapter else {"model": target}
+    config = compose_settings(
+        Recipe("evaluate", settings), {k: v for k, v in typed.items() if k != "method" or not is_adapter}
+    )
+    if not config.data.holds_out:
+        raise UserError(
+            f"Name the data to score {target} on: data.eval_path=FILE, or data.path with data.eval_fraction."
+        )
+    if config.data.path and config.data.eval_path:
+        log.info("data.path is for training, so only data.eval_path is scored.")
+    if RunFolder.of(config).exists():
+        raise UserError(f"run.dir={config.run.dir} holds a run. Choose another folder for these scores.")
+    config = _placed(config, submit)
+    data, store = prepare_held_out(config)
+    base = hub.weights_folder(config.model)
+    check_targets(config, folder_architecture(base, config.model))
+    task = _task(config, (base, hub.weights_fingerprint(base)), data, store)
+    tuned = Subject(name=f"adapter-{_digest(path)}", weights=path) if is_adapter else None
+    return config, Order(task=task, tuned=tuned, metric=config.eval.used_metric)
+
+
+def _adapter_settings(folder: Path, typed: Settings) -> dict[str, Any]:
+    found = read_model_json(folder / _ADAPTER_CONFIG)
+    odd = [key for key in _NOT_PLAIN_LORA if found.get(key)] + ["peft_type"] * (found.get("peft_type") != "LORA")
+    odd += [key for key in ("base_model_name_or_path", "r", "lora_alpha") if not found.get(key)]
+    odd += ["target_modules"] * (
+        isinstance(targets := found.get("target_modules") or [], str) and targets != "all-linear"
+    )
+    if odd or not (folder / "adapter_model.safetensors").is_file():
+        raise UserError(
+            f"{folder} is not a plain LoRA adapter in safetensors{f': see its {odd[0]}' if odd else ''}. "
+            "Merge it with peft's merge_and_unload(), and name the merged model."
+        )
+    return {
+        "model.name": found["base_model_name_or_path"],
+        "model.revision": found.get("revision"),
+        "model.chat_template": _template(folder),
+        "method": "qlora" if typed.get("method") == "qlora" else "lora",
+        "method.rank": found["r"],
+        "method.alpha": found["lora_alpha"] * (found["r"] ** 0.5 if found.get("use_rslora") else 1),
+        "method.targets": ([targets] if isinstance(targets, str) else targets)
+        + [EXPERTS] * bool(found.get("target_parameters")),
+    }
+
+
+def _template(folder: Path) -> str | None:
+    return str(path) if (path := folder / "chat_template.jinja").is_file() else None
+
+
+def _digest(adapter: Path) -> str:
+    with (adapter / "adapter_model.safetensors").open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
+    digest.update((adapter / _ADAPTER_CONFIG).read_bytes())
+    return digest.hexdigest()[:8]
+
+
+def _placed(config: Config, submit: bool) -> Config:
+    """With its devices and its precision settled. The rest of a layout is for training."""
+    if problem := config.eval.problem():
+        raise UserError(problem)
+    if config.eval.used_metric:
+        Metric(config.eval.used_metric)  # before anything slow
+    if not submit and (config.cluster.nodes > 1 or config.cluster.name != "local"):
+        raise UserError("These cluster settings are those of a SLURM job. Add --submit, or leave them out.")
+    config = on_cluster(config) if submit else config
+    check_devices(config, only_warn=False)
+    config = with_target(config)
+    precision, cluster = PRECISIONS[config.compute.precision], config.cluster
+    config = config.with_layout(Layout(precision=precision, nodes=cluster.nodes, devices=int(cluster.devices)))
+    check_rules(config)
+    return config
+
+
+def _task(
+    config: Config, base: tuple[Path, str], data: PreparedData, store: TokenStore, skeleton: Path | None = None
+) -> Task:
+    tokenizer = data.folder / "tokenizer"
+    return Task.of(
+        config, base, store, make_questions(config, store, tokenizer, data.end_token_ids), tokenizer, skeleton
+    )
