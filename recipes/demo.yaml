@@ -7,6 +7,7 @@ data:
 optim:
   lr: 1e-4
 eval:
+  metric: exact_match
   prompts:
     - Run summarise.sh on 4 nodes with 8 GPUs each for 12 hours.
     - I need two nodes, 1 GPU per node, for 30 minutes. The script is plot.sh.

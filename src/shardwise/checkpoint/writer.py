@@ -68,7 +68,9 @@ class CheckpointWriter:
                 (staging / "manifest.json").write_text(self._manifest(step, files).model_dump_json())
             except OSError as error:
                 failure = error
-        self._agree(failure and RunError(f"The weights of step {step} were not saved: {self._explain(failure)}"))
+        self._agree(
+            RunError(f"The weights of step {step} were not saved: {self._explain(failure)}") if failure else None
+        )
         self._staged_step = step
         return Checkpoint(staging)
 

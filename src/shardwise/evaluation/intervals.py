@@ -15,7 +15,7 @@ _T_OF_FEW = {1: 12.706, 2: 4.303, 3: 3.182}  # by degrees of freedom, where the 
 
 
 def mean_of(sums: Values, sizes: Values) -> Estimate:
-    """Of examples that each add `sums` over `sizes` tokens. Examples are what varies, since their tokens go together."""
+    """Of examples that each add `sums` over `sizes` tokens. The example is the unit: its tokens go together."""
     count, mean = len(sums), float(sums.sum() / sizes.sum())
     if not math.isfinite(mean):
         return Estimate(None)

@@ -6,7 +6,7 @@ import math
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import psutil
@@ -160,7 +160,7 @@ class Scorer:
         for start in range(0, len(batches), len(self._holders)):
             self._between_rounds()
             taken = dict(zip(self._holders, batches[start:], strict=False))
-            results = self._by_holders(lambda own=taken.get(ranks.rank): _within_memory(work, own) if own else [])
+            results = self._by_holders(partial(_within_memory, work, taken.get(ranks.rank, [])))
             for result in (result for each in results for result in each) if ranks.is_main else ():
                 self._task.add(subject, result)
             done += sum(map(len, taken.values()))
@@ -168,7 +168,7 @@ class Scorer:
                 self._logged_at = time.monotonic()
                 log.info("Scoring %s: %d of %d %s.", subject.name.replace("-", " "), done, total, what)
 
-    def _by_holders(self, call: Callable[..., Any]) -> list[Any]:
+    def _by_holders(self, call: Callable[[], Any]) -> list[Any]:
         """Each holder's result, on all ranks. One's failure is raised on all."""
         result = failure = None
         try:
@@ -202,7 +202,7 @@ def _batches(
 
 def _within_memory(work: Callable[[list[Item]], Work], batch: list[Item]) -> list[Work]:
     try:
-        return [work(batch)]
+        return [work(batch)] if batch else []
     except Exception as error:
         if len(batch) == 1 or not is_out_of_memory(error):
             raise

@@ -1,6 +1,6 @@
 """The stock model, to be run forward only, with its layers wherever there is room for them.
 
-A layer that fits on no device is brought to the first each time that it runs: from the host's memory, or from its files.
+A layer that fits on no device is brought to the first each time it runs: from the host's memory, or its files.
 """
 
 from collections.abc import Iterator, Mapping, Sequence

@@ -22,14 +22,11 @@ class Lifeline:
         if ranks.size > 1:
             self._listener.start()
 
-    def release(self) -> None:
+    def disconnect(self) -> None:
         if self._ranks.size > 1:
             dist.send(torch.zeros(1), (self._ranks.rank + 1) % self._ranks.size, self._group)
             self._listener.join()
             dist.barrier(self._ranks.host_group)
-
-    def disconnect(self) -> None:
-        self.release()
         dist.destroy_process_group()
 
     def _listen(self) -> None:

@@ -16,7 +16,7 @@ class Observer:
         return None
 
     def at_start(self, step: int) -> None:
-        """With the state after `step`. An earlier launch may have saved it, and been killed before `after_step` ended."""
+        """With the state after `step`. A launch may have saved it, and been killed before all had seen it."""
 
     def before_step(self, step: int) -> None:
         pass
