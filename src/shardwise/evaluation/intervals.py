@@ -30,7 +30,8 @@ def share_of(right: Values) -> Estimate:
     count, share = len(right), float(right.mean())
     scale = 1 + _Z**2 / count
     reach = _Z * math.sqrt(share * (1 - share) / count + (_Z / count / 2) ** 2) / scale
-    return Estimate(share, _around((share + _Z**2 / count / 2) / scale, reach, 0, 1))
+    low, high = _around((share + _Z**2 / count / 2) / scale, reach)
+    return Estimate(share, (low if share > 0 else 0, high if share < 1 else 1))
 
 
 def change_in_share(before: Values, after: Values) -> Estimate:
