@@ -35,6 +35,7 @@ PROMPT = "What is the capital of France?"
 _LONG = {"train.steps": 1_000_000, "run.stop_after": STEPS, "compute.compile": "true" if REHEARSAL else "auto"}
 _LORA, _QLORA = ({"method": method, "optim.lr": LORA_LR} for method in ("lora", "qlora"))
 _HELD_OUT = {"data.eval_path": "eval.jsonl", "eval.every_steps": STEPS}
+_ANSWERS = {"eval.prompts": f'["{PROMPT}"]', "eval.select": "exact_match", "eval.max_new_tokens": 4}
 _CAP = {"cluster.env.PYTHONPATH": f"{REPOSITORY}/tests/gpu/cap:{os.environ.get('PYTHONPATH', '')}".rstrip(":")}
 if REHEARSAL:
     # A process's memory can be capped only roughly, which takes a model too large for a CPU's slow bf16.
@@ -68,7 +69,7 @@ RUNS = {
     "lora-compiled": _LORA | {"compute.compile": "true"},
     "full-compiled": {"compute.compile": "true"},
     "capped": _LORA | _CAP | {"cluster.env.MEMORY_SHARE": 0.75, "compute.gradient_checkpointing": "auto"},
-    "zero3": {"strategy": "zero3", "compute.gradient_checkpointing": "selective", "eval.prompts": f'["{PROMPT}"]'},
+    "zero3": {"strategy": "zero3", "compute.gradient_checkpointing": "selective"} | _HELD_OUT | _ANSWERS,
     "zero2-offload": {"strategy": "zero2", "offload": "cpu_optimizer"},
     "zero3-offload": {"strategy": "zero3", "offload": "cpu"},
     "fsdp-offload": {"strategy": "fsdp_full_shard", "offload": "cpu", "compute.gradient_checkpointing": "full"},

@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 
 import pytest
 
@@ -106,6 +107,25 @@ def test_the_merged_model_is_the_one_that_qlora_trained(runs, run_name, tmp_path
         count = int((inputs["labels"][:, 1:] >= 0).sum())
         with torch.no_grad():
             total, labels = total + count * float(model(**inputs).loss), labels + count
-    (trained,) = eval_lines(run.lines)
+    _, trained = eval_lines(run.lines)
     assert total / labels == pytest.approx(trained["eval_loss"], abs=5e-3)
     assert trained["eval_loss"] < run.curve("loss")[0] - fall(run) / 2
+
+
+@each("zero3")
+def test_answers_are_generated_beside_zero3_and_choose_the_best(runs, run_name):
+    run = runs[run_name]
+    assert ["eval_exact_match" in line for line in eval_lines(run.lines)] == [True, True], run.output
+    assert (run.folder / "best/config.json").exists()
+    assert "has no score" not in run.output, run.output
+
+
+@each("qlora-compiled")
+@pytest.mark.parametrize("has_room", [True, False])
+def test_evaluate_finds_the_runs_own_losses(runs, run_name, has_room):
+    run, settings = runs[run_name], ["eval.generate=all", f"eval.max_new_tokens={3 + has_room}"]
+    settings += [] if has_room else ["hardware.memory_gib=0.0001"]
+    assert ("have no room" in shardwise("evaluate", run.folder, *settings)) != has_room
+    scores = json.loads(shardwise("evaluate", run.folder, *settings, "--json", stderr=subprocess.DEVNULL))
+    losses = [line["eval_loss"] for line in eval_lines(run.lines)]
+    assert [scores["base"]["loss"], scores["tuned"]["loss"]] == pytest.approx(losses, abs=5e-3)

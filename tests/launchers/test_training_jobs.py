@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -185,3 +186,19 @@ def test_array_is_ranked_and_only_the_failed_trial_runs_again(sandbox, recipe, r
     assert [trial.rank for trial in trials] == [1, 2, 3, 4]
     assert [trial.eval_loss for trial in trials] == sorted(trial.eval_loss for trial in trials)
     assert [len(status(trial.dir).launches) for trial in trials] == [1 + (trial.dir == broken) for trial in trials]
+
+
+def test_halving_goes_from_rung_to_rung_in_the_queue_and_its_best_is_scored_there(sandbox, recipe, run, curve):
+    settings = [recipe, f"run.dir={run}", "data.eval_path=rows.jsonl", "optim.lr=1e-6,1e-5,1e-3", "sweep.halving=3"]
+    assert "waits for them" in shardwise("sweep", "--submit", *settings)
+    sandbox.wait_until_empty()
+    best, *others = sweep_status(run).trials
+    assert [(trial.standing, trial.step) for trial in others] == [("cut", STEPS // 3)] * 2
+    assert_on_curve(sandbox, best.dir, curve)
+    assert (run / "report.html").stat().st_mtime > (best.dir / "model").stat().st_mtime
+
+    evaluate = ["evaluate", best.dir, "--best", "--submit", "--json", "cluster.nodes=2"]
+    assert "job_id" in json.loads(shardwise(*evaluate, stderr=subprocess.DEVNULL))
+    sandbox.wait_until_empty()
+    scores = json.loads(shardwise(*evaluate, stderr=subprocess.DEVNULL))
+    assert scores["tuned"]["loss"] == pytest.approx(best.score, abs=1e-5)
