@@ -8,7 +8,7 @@ from tests.processes import shardwise
 from tests.tiny import save_model, save_rows
 
 SEEN = {"What is the capital of France?": "Paris is the capital.", "Hello": "The answer is 4.", "Sum?": "=1+1"}
-UNSEEN = [chat("<b>Rome?</b>", "<script>3</script>"), chat("Hello", "Hi", "And the capital of France, then?", "2")]
+UNSEEN = [chat("<img src=Rome>", "<script>3</script>"), chat("Hello", "Hi", "And the capital of France, then?", "2")]
 
 METRICS = """
 def longer(answer, reference, row):

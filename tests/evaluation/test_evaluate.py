@@ -36,8 +36,8 @@ def test_a_run_ends_with_the_scores_of_its_base_its_best_and_its_last_model(scor
     assert list(lines) == list(range(0, 41, 5))
     assert 0 < best == min(lines, key=lambda step: lines[step]["eval_loss"]) < 40
     assert [step for step in lines if "eval_exact_match" in lines[step]] == [0, best, 40]
-    assert [lines[40][f"eval_exact_match{name}"] for name in ("", "/seen", "/unseen")] == [0.6, 1, 0]
-    assert lines[40]["eval_loss/seen"] < 0.2 < 2 < lines[40]["eval_loss/unseen"]
+    assert [lines[40][f"eval_exact_match{name}"] for name in ("", "/seen.jsonl", "/unseen.jsonl")] == [0.6, 1, 0]
+    assert lines[40]["eval_loss/seen.jsonl"] < 0.2 < 2 < lines[40]["eval_loss/unseen.jsonl"]
     assert "60.0% (23.1% to 88.2%)" in output
     assert f"step {best}, with eval_loss {lines[best]['eval_loss']:.4f}" in shardwise("status", run)
 
@@ -50,8 +50,11 @@ def test_what_is_scored_already_needs_no_launch(scored, monkeypatch):
         found = evaluate(str(target), **options).as_json()
         assert found["tuned"]["step"] == step
         for side, line in (("base", lines[0]), ("tuned", lines[step])):
-            assert (found[side]["loss"], found[side]["exact_match"]) == (same(line["eval_loss"]), line["eval_exact_match"])
-            assert found[side]["sets"]["unseen"]["loss"] == same(line["eval_loss/unseen"])
+            assert (found[side]["loss"], found[side]["exact_match"]) == (
+                same(line["eval_loss"]),
+                line["eval_exact_match"],
+            )
+            assert found[side]["sets"]["unseen.jsonl"]["loss"] == same(line["eval_loss/unseen.jsonl"])
             assert found[side]["counts"] == {"loss": 5, "exact_match": 5}
 
 
@@ -66,7 +69,7 @@ def test_the_prompts_are_the_templates_and_text_stays_text(scored):
     with predictions.with_suffix(".csv").open(newline="", encoding="utf-8-sig") as file:
         assert [(row["reference"], row["answer"]) for row in csv.DictReader(file)][2] == ("'=1+1", "'=1+1")
     page = Page(run / "report.html")
-    assert not {"script", "b"} & set(page.tags)
+    assert not {"script", "img"} & set(page.tags)
     assert page.texts.index("<script>3</script>") < page.texts.index("=1+1"), "the wrong ones come first"
     assert f"best: step {status(run)['best_step']}" in page.texts
 
@@ -112,17 +115,23 @@ def test_adapters_are_scored_without_a_merge(quiz, tmp_path, method):
     adapter = shutil.copytree(run / "best", tmp_path / "adapter")
     data = [f"data.eval_path={quiz.with_name('unseen.jsonl')}", "data.system=Be brief.", "hardware=cpu"]
     alone = scores(adapter, *data, f"method={method}", cwd=tmp_path)
-    assert alone["tuned"]["loss"] == same(lines[status(run)["best_step"]]["eval_loss/unseen"])
+    assert alone["tuned"]["loss"] == same(lines[status(run)["best_step"]]["eval_loss/unseen.jsonl"])
 
 
 @pytest.mark.slow
 def test_a_plain_model_and_a_run_on_other_data(scored, unscored, quiz, tmp_path):
     other = f"data.eval_path={shutil.copy(quiz.with_name('seen.jsonl'), tmp_path / 'other.jsonl')}"
-    alone = scores(scored[0] / "model", other, "data.system=Be brief.", "eval.generate=all", "hardware=cpu", cwd=tmp_path)
+    alone = scores(
+        scored[0] / "model", other, "data.system=Be brief.", "eval.generate=all", "hardware=cpu", cwd=tmp_path
+    )
     assert (alone["tuned"], alone["base"]["exact_match"]) == (None, 1)
     assert Path(alone["predictions"]).is_relative_to(tmp_path)
     tuned = scores(unscored, other)["tuned"]
-    assert (list(tuned["sets"]), tuned["exact_match"], tuned["loss"]) == (["other"], 1, same(alone["base"]["loss"]))
+    assert (list(tuned["sets"]), tuned["exact_match"], tuned["loss"]) == (
+        ["other.jsonl"],
+        1,
+        same(alone["base"]["loss"]),
+    )
 
 
 @pytest.mark.slow
@@ -184,7 +193,7 @@ def test_what_evaluate_refuses(unscored, settings, options, message):
         ("train", "eval.metric=bad.py:missing", "no function missing"),
         ("submit", "eval.metric=bad.py:score --dry-run", "KeyError: 'gone'"),
         ("train", "eval.select=bleu", "Choose eval_loss"),
-        ("train", "eval.select=eval_loss/other", "eval_loss/seen, eval_loss/unseen"),
+        ("train", "eval.select=eval_loss/other", "eval_loss/seen.jsonl, eval_loss/unseen.jsonl"),
         ("train", "eval.generate=all data.eval_path=raw.jsonl", "For raw text, the loss is the score"),
     ],
 )

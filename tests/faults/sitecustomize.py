@@ -76,9 +76,9 @@ if "RANK" in os.environ and "STALLS" in os.environ:
     # Inside the step's own time, as a slow device would be.
     _passes = Engine.train_step
 
-    def _slow_passes(self, *arguments):
+    def _slow_passes(self, *arguments, **options):
         time.sleep(0.05 * (os.environ.get("SLOW_RANK") == os.environ["RANK"]))
-        return _passes(self, *arguments)
+        return _passes(self, *arguments, **options)
 
     Engine.train_step = _slow_passes
 

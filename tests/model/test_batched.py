@@ -52,7 +52,7 @@ def test_a_family(tmp_path, kind):
     folder, rows = save_family(tmp_path, kind), token_rows(5)
     model, offloaded = loaded(folder)
     alone = blueprint_of(folder).architecture.length_dependent_rope or padding_fault(model, rows[0]["input_ids"])
-    assert (offloaded, bool(alone)) == (0, kind == "phi3"), alone
+    assert (offloaded, bool(alone)) == (0, kind in ("phi3", "llama4_text")), alone
     for batch in [rows[:1]] if alone else [rows]:
         assert_like_plain(model, folder, batch)
         assert_like_plain(loaded(folder, on_device=0)[0], folder, batch)

@@ -319,7 +319,7 @@ LAUNCHES = {
     """,
 }
 
-_MARKS = {"4 ": "slow", "8 ": "slow", "compiled": "slow", "families": "slow", "nvme": "system", "gpu": "gpu"}
+_MARKS = dict.fromkeys(("3 ", "4 ", "8 ", "compiled", "families"), "slow") | {"nvme": "system", "gpu": "gpu"}
 
 if not os.environ.get("PARITY_16_RANKS"):  # it takes more memory than a test machine need have
     del LAUNCHES["16 ranks"]

@@ -37,7 +37,9 @@ def assert_models_are_those_evaluated(run):
     best = min(losses, key=losses.get)
     assert json.loads((run / "run.json").read_text())["best_step"] == best
     assert plain_loss(run / "best") == losses[best]
-    assert {path.name for path in (run / "exports").iterdir()} == {f"step-{step}" for step in losses if step % 6 == 0 < step}
+    assert {path.name for path in (run / "exports").iterdir()} == {
+        f"step-{step}" for step in losses if step % 6 == 0 < step
+    }
     for export in (run / "exports").iterdir():
         assert plain_loss(export) == losses[int(export.name.removeprefix("step-"))]
     return best
@@ -59,7 +61,7 @@ def test_the_best_model_outlives_its_checkpoint(project, overfitted, tmp_path):
 
 
 def test_the_plan_counts_the_models_that_are_kept(project, overfitted):
-    disk = plan(project.config(overfitted, *OVERFITS, EXPORTS)).disk
+    disk = plan(str(project.recipe), [*OVERFITS, EXPORTS]).disk
     sizes = [path.stat().st_size for path in overfitted.rglob("model*.safetensors")]
     assert [disk.model] * disk.models == pytest.approx(sizes, rel=0.03)
     assert disk.peak == pytest.approx(2 * disk.checkpoint + sum(sizes), rel=0.03)
