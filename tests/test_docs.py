@@ -55,7 +55,12 @@ def project(tmp_path_factory):
     (folder / "thinking.jinja").write_text(switches + tokenizer.chat_template)
     (folder / "mine.yaml").write_text("model.chat_template: thinking.jinja\n")
     (folder / "site.yaml").write_text("memory_gib: 79\npeak_tflops: 989\ndevices_per_node: 4\n")
-    shardwise("train", "my.yaml", "method=lora", "train.steps=2", "hardware=cpu", "run.dir=finished", cwd=folder)
+    save_rows(folder / "test.jsonl", rows[:4])
+    (folder / "metrics.py").write_text(
+        re.search(r"```python\n(.*?)```", (REPOSITORY / "docs/evaluation.md").read_text(), re.DOTALL)[1]
+    )
+    settings = ["method=lora", "train.steps=2", "data.eval_fraction=0.1", "hardware=cpu", "run.dir=finished"]
+    shardwise("train", "my.yaml", *settings, cwd=folder)
     return folder
 
 
@@ -69,8 +74,11 @@ def test_a_command_in_the_docs(project, monkeypatch, line):
     if command in ("train", "submit", "sweep"):
         compose(None, [word for word in words if word.startswith("model=") and "," not in word])
         words += ["model=./tiny", "data.path=chats.jsonl", "--dry-run"]
-    if command in ("status", "stop", "report", "export", "chat"):
+    if command in ("status", "stop", "report", "export", "chat", "evaluate") and words[0].startswith("runs/"):
         shutil.copytree("finished", Path(words[0]))
+    if command == "evaluate":
+        monkeypatch.setattr("shardwise.commands.evaluate.submit_once", lambda program: "1")
+        words += ["eval.max_new_tokens=2"] * any(word.startswith("eval.") for word in words)
     if command == "doctor":
         monkeypatch.setattr("shardwise.doctor.doctor", lambda config, **options: (finding for finding in ()))
     result = CliRunner().invoke(app, [command, *words], input="Hello\n", catch_exceptions=False)

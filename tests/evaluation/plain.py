@@ -1,6 +1,7 @@
 """What plain transformers makes of a model on the quiz, one row at a time."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,8 +14,7 @@ ROWS = [*(chat(*pair) for pair in SEEN.items()), *UNSEEN]
 
 
 def read_lines(path):
-    with open(path) as file:
-        return [json.loads(line) for line in file]
+    return list(map(json.loads, Path(path).read_text().splitlines()))
 
 
 def plain_answers(folder, prompts, most):

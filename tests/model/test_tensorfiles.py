@@ -1,4 +1,5 @@
 import hashlib
+import shutil
 
 import pytest
 import torch
@@ -27,9 +28,8 @@ def test_a_tensor_of_the_wrong_shape_is_not_written(tmp_path):
 def test_a_large_export_is_split_into_shards_that_transformers_loads(tmp_path, monkeypatch):
     base = save_model(tmp_path / "base")
     weights = load_file(base / "model.safetensors")
-    (base / "model.safetensors").unlink()
+    skeleton = shutil.copytree(base, tmp_path / "skeleton", ignore=shutil.ignore_patterns("*.safetensors"))
     monkeypatch.setattr(model_files, "SHARD_BYTES", 40_000)
-    monkeypatch.setattr(huggingface, "read_state", lambda checkpoint, kind: weights)
-    huggingface.write_export(compose(None, ["compute.precision=fp32"]), None, base, tmp_path / "out")
+    huggingface.write_export(compose(None, ["compute.precision=fp32"]), base, skeleton, tmp_path / "out")
     assert len(list((tmp_path / "out").glob("model-*-of-*.safetensors"))) > 2
     torch.testing.assert_close(dict(AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict()), weights)

@@ -44,6 +44,7 @@ def end(trial, state, loss, eval_loss=None):
     if eval_loss:
         append_metrics(run.metrics_file, {"step": 1, "eval_loss": eval_loss})
     with editing_state(run) as edited:
+        edited.step = 1
         edited.state, edited.error = state, "=cmd|' /C calc'!A0" if state == "failed" else None
 
 
@@ -162,7 +163,7 @@ def test_one_damaged_trial_and_a_read_only_disk_hide_nothing(dry_run, monkeypatc
     def read_only(*_):
         raise OSError(errno.EROFS, "Read-only file system")
 
-    monkeypatch.setattr(results, "write_atomically", read_only)
+    monkeypatch.setattr(results, "write_csv", read_only)
     for result in (sweep_status(fine.dir.parent), stop_sweep(fine.dir.parent)):
         assert [(trial.dir, trial.state) for trial in result.trials] == [
             (fine.dir, "finished"),
