@@ -44,7 +44,7 @@ def end(trial, state, loss, eval_loss=None):
     if eval_loss:
         append_metrics(run.metrics_file, {"step": 1, "eval_loss": eval_loss})
     with editing_state(run) as edited:
-        edited.step = 1
+        edited.step = int(state == "finished")
         edited.state, edited.error = state, "=cmd|' /C calc'!A0" if state == "failed" else None
 
 
