@@ -74,6 +74,13 @@ def test_the_prompts_are_the_templates_and_text_stays_text(scored):
     assert f"best: step {status(run)['best_step']}" in page.texts
 
 
+def test_chat_takes_the_best_model(scored):
+    row = read_lines(evaluate(str(scored[0]), best=True).predictions)[0]
+    assert row["answer"] != row["reference"], "the last model would answer the same"
+    said = shardwise("chat", scored[0], "--best", "--prompt", ROWS[0][0]["content"], stderr=subprocess.DEVNULL)
+    assert said.strip().startswith(row["answer"]) and said.strip() != row["reference"]
+
+
 def test_two_ranks_answer_as_plain_transformers_does_and_a_new_metric_reuses_the_answers(unscored, quiz, monkeypatch):
     found = scores(unscored, MOST, "cluster.devices=2")
     assert_plain_answers(found["predictions"], 12, answer=unscored / "model", base_answer=quiz.with_name("model"))

@@ -62,3 +62,12 @@ def test_a_stopped_sweep_continues(released):
     assert "1 to run, 1 finished" in shardwise("sweep", "sums.yaml", *settings)
     assert_unbroken(f"{SWEEP}/method-full-c39cd9", "full")
     assert [trial["rank"] for trial in json.loads(printed("status", SWEEP, "--json"))["trials"]] == [1, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run", [FULL, LORA])
+def test_a_stopped_run_is_evaluated_on_the_rows_that_it_held_out(released, run):
+    scores = json.loads(printed("evaluate", run, "eval.metric=exact_match", "--json"))
+    last = [line for line in curve(f"{run}/metrics.jsonl") if "eval_loss" in line][-1]
+    assert (scores["tuned"]["step"], last["step"]) == (3, 2)
+    assert scores["tuned"]["loss"] < last["eval_loss"] < scores["base"]["loss"]

@@ -13,6 +13,7 @@ from shardwise.config import compose
 from shardwise.errors import UserError
 from shardwise.report import history, write_report
 from shardwise.report.charts import Curve, thinned
+from shardwise.report.evaluation import changed_answers, confusion
 from shardwise.report.history import History
 from shardwise.report.run_page import restarts, time_spent
 from shardwise.sweep.index import SweepIndex, TrialEntry
@@ -148,3 +149,22 @@ def test_the_report_at_the_end_of_a_launch_never_raises(tmp_path, caplog):
     folder.config_file.unlink()
     write_report(folder)
     assert "report.html was not written" in caplog.text
+
+
+def answered(*triples):
+    rows = [dict(zip(("reference", "base_answer", "answer"), triple, strict=True)) for triple in triples]
+    return [row | {f"{side}score": row[f"{side}answer"] == row["reference"] for side in ("", "base_")} for row in rows]
+
+
+def test_answers_that_became_wrong_come_first_and_unchanged_ones_not_at_all():
+    mended, _, still_wrong, _, spoilt = rows = answered("aba", "aaa", "abc", "abb", "aab")
+    assert changed_answers(rows) == [spoilt, still_wrong, mended]
+
+
+def test_a_confusion_table_is_for_few_references_that_come_again():
+    assert confusion(answered("a-a", "a-b", "a-b", "b-b", "b-?")) == {
+        "classes": ["a", "b"],
+        "counts": [[1, 2, 0], [0, 1, 1]],
+    }
+    assert confusion(answered("a-a", "b-b")) is None
+    assert confusion(answered(*[(str(number % 21), "", "") for number in range(99)])) is None
