@@ -49,6 +49,11 @@ def test_a_trial_counts_at_its_best_step():
     assert played(constant(range(1, 10)) | overfits, 3)[0][0] == 81
 
 
+def test_the_loss_parts_trials_that_have_no_answer_right_yet():
+    trials = {loss: Progress(9, 3, False, [{"step": 3, "eval_loss": loss, "eval_number": 0}]) for loss in (2, 1, 3)}
+    assert standings(trials, 3, "eval_number").waiting == {1: None}
+
+
 def test_a_diverged_or_failed_trial_leaves_its_place_to_the_next():
     assert played(constant([None, 1, 2]), 3)[0] == {0: 27, 1: 81, 2: 27}
     assert played(constant([0, 1, 2]), 3, failed=[0])[0] == {0: 0, 1: 81, 2: 27}

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from shardwise.config.schema.evaluation import LOSS
 from shardwise.run.best import badness
 from shardwise.run.folder import RunFolder
 from shardwise.run.lifecycle import Reason
@@ -32,10 +33,10 @@ class Progress:
         return self.is_finished or (self.step >= rung and any(line["step"] >= rung for line in self.evaluations))
 
     def badness_at(self, rung: int, select: str) -> tuple[float, float]:
-        """The best score by then, and the latest, which parts those that have not beaten the base."""
+        """The best score by then. Early on many have the base's, or none right, so the latest loss breaks a tie."""
         end = next((at for at, line in enumerate(self.evaluations, 1) if line["step"] >= rung), None)
-        scores = [badness(select, line.get(select)) for line in self.evaluations[:end]] or [math.inf]
-        return min(scores), scores[-1]
+        lines = self.evaluations[:end] or [{}]
+        return min(badness(select, line.get(select)) for line in lines), badness(LOSS, lines[-1].get(LOSS))
 
 
 @dataclass
