@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 from docs.generate import PAGES
 from shardwise.cli import app
+from shardwise.commands.evaluate import Queued
 from shardwise.config import compose
 from tests.processes import REPOSITORY, shardwise
 from tests.tiny import save_model, save_rows
@@ -67,7 +68,7 @@ def project(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize("line", COMMANDS)
 def test_a_command_in_the_docs(project, monkeypatch, line):
-    """What would train is dry-run with the tiny model. `doctor` gets as far as its config; tests/doctor runs it."""
+    """What would train is dry-run with the tiny model. `doctor` and `evaluate` stop short of their launch."""
     monkeypatch.chdir(project)
     shutil.rmtree("runs", ignore_errors=True)
     command, *words = ["my.yaml" if word == "RECIPE" else word for word in shlex.split(line, comments=True)]
@@ -78,7 +79,7 @@ def test_a_command_in_the_docs(project, monkeypatch, line):
         shutil.copytree("finished", Path(words[0]))
     if command == "evaluate":
         monkeypatch.setattr("shardwise.commands.evaluate.submit_once", lambda program: "1")
-        words += ["eval.max_new_tokens=2"] * any(word.startswith("eval.") for word in words)
+        monkeypatch.setattr("shardwise.commands.evaluate._run_here", lambda program: Queued("1", program.folder))
     if command == "doctor":
         monkeypatch.setattr("shardwise.doctor.doctor", lambda config, **options: (finding for finding in ()))
     result = CliRunner().invoke(app, [command, *words], input="Hello\n", catch_exceptions=False)

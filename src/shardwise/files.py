@@ -66,8 +66,10 @@ def write_atomically(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
-def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
+def write_csv(path: Path, rows: Iterable[Iterable[object]], *, bom: bool = False) -> None:
+    """Excel reads UTF-8 only after a byte order mark."""
     text = io.StringIO()
+    text.write("\ufeff" if bom else "")
     csv.writer(text).writerows(map(spreadsheet_cell, row) for row in rows)
     write_atomically(path, text.getvalue())
 

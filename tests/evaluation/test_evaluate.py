@@ -15,6 +15,7 @@ from shardwise.errors import UserError
 from shardwise.run.metrics import read_evaluations
 from tests.evaluation.plain import ROWS, assert_plain_answers, read_lines, same
 from tests.processes import WITH_FAULTS, command_line, shardwise, started, wait_until
+from tests.release.surface import printed
 from tests.report.test_report import Page
 from tests.runs.project import assert_same_curve, status, steps_of
 from tests.tiny import save_rows
@@ -68,17 +69,19 @@ def test_the_prompts_are_the_templates_and_text_stays_text(scored):
     ]
     with predictions.with_suffix(".csv").open(newline="", encoding="utf-8-sig") as file:
         assert [(row["reference"], row["answer"]) for row in csv.DictReader(file)][2] == ("'=1+1", "'=1+1")
+    assert predictions.with_suffix(".csv").read_text().startswith("\ufeffset,")
     page = Page(run / "report.html")
     assert not {"script", "img"} & set(page.tags)
     assert page.texts.index("<script>3</script>") < page.texts.index("=1+1"), "the wrong ones come first"
     assert f"best: step {status(run)['best_step']}" in page.texts
 
 
-def test_chat_takes_the_best_model(scored):
-    row = read_lines(evaluate(str(scored[0]), best=True).predictions)[0]
-    assert row["answer"] != row["reference"], "the last model would answer the same"
-    said = shardwise("chat", scored[0], "--best", "--prompt", ROWS[0][0]["content"], stderr=subprocess.DEVNULL)
-    assert said.strip().startswith(row["answer"]) and said.strip() != row["reference"]
+def test_chat_takes_the_best_model(unscored, quiz):
+    shutil.copy(quiz.with_name("model") / "model.safetensors", unscored / "best")
+    best, base, last = (
+        printed("chat", str(unscored), "--prompt=Hello", *more) for more in (["--best"], ["--base"], [])
+    )
+    assert best == base != last == "The answer is 4.\n"
 
 
 def test_two_ranks_answer_as_plain_transformers_does_and_a_new_metric_reuses_the_answers(unscored, quiz, monkeypatch):

@@ -71,3 +71,8 @@ def test_a_stopped_run_is_evaluated_on_the_rows_that_it_held_out(released, run):
     last = [line for line in curve(f"{run}/metrics.jsonl") if "eval_loss" in line][-1]
     assert (scores["tuned"]["step"], last["step"]) == (3, 2)
     assert scores["tuned"]["loss"] < last["eval_loss"] < scores["base"]["loss"]
+
+
+def test_a_run_is_not_evaluated_on_rows_that_have_changed(released):
+    Path("more.jsonl").write_text(Path("sums.jsonl").read_text())
+    assert "its files now give others" in " ".join(shardwise("evaluate", LORA, expect=2).split())

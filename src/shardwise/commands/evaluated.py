@@ -11,14 +11,14 @@ from typing import Any
 from shardwise.checkpoint.export import base_weights
 from shardwise.checkpoint.format import Checkpoint
 from shardwise.checkpoint.saved import best_step, kept_models, saved_model
-from shardwise.commands.inputs import with_model_commit
+from shardwise.commands.inputs import run_data, with_model_commit
 from shardwise.commands.preflight import check_devices, check_targets
 from shardwise.config import Config
 from shardwise.config.compose import compose_settings, parse_overrides
 from shardwise.config.recipes import Recipe
 from shardwise.config.rules import check_rules
 from shardwise.data.prepare import prepare_held_out
-from shardwise.data.prepared import PreparedData, require_data
+from shardwise.data.prepared import PreparedData
 from shardwise.data.store import TokenStore
 from shardwise.errors import UserError
 from shardwise.evaluation.metrics import Metric
@@ -137,7 +137,7 @@ def _held_out(folder: RunFolder, config: Config, names_data: bool) -> tuple[Prep
         )
     if names_data:
         return prepare_held_out(config)
-    data = require_data(folder, folder.state())
+    data = run_data(folder)
     assert data.tokens.eval
     return data, data.tokens.eval
 

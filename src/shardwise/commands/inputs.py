@@ -97,6 +97,21 @@ def read_inputs(config: Config, begun: RunState | None, first_release: bool = Fa
     return Inputs(architecture, data, _fingerprints(data, sources), commits, begun.held_out_by == "tokens")
 
 
+def run_data(folder: RunFolder) -> PreparedData:
+    """The tokens that a run began with: made again from its files, if they are gone."""
+    state = folder.state()
+    if kept := recorded_data(folder, state):
+        return kept
+    config = _with_data_commits(with_model_commit(folder.config(), state), state)
+    data = prepare(config, state.held_out_by == "tokens")
+    if data.fingerprint != state.fingerprints.get("data"):
+        raise UserError(
+            f"The tokens of {folder.path} are gone, and its files now give others. "
+            "Put the files back, or name the data to score it on: data.eval_path=FILE."
+        )
+    return data
+
+
 def with_weights(config: Config, inputs: Inputs, *, download: bool) -> Inputs:
     if not (weights := hub.weights_folder(config.model) if download else hub.weights_on_disk(config.model)):
         return inputs

@@ -85,7 +85,7 @@ class Marker:
             for row, reply, mark in zip(rows, replies, self._marked(subject).tolist(), strict=True):
                 row |= {f"{prefix}reasoning": reply.reasoning} if reasons else {}
                 row |= {f"{prefix}answer": reply.text, f"{prefix}score": mark}
-        write_csv(folder / "predictions.csv", [rows[0], *(row.values() for row in rows)])
+        write_csv(folder / "predictions.csv", [rows[0], *(row.values() for row in rows)], bom=True)
         write_atomically(folder / "predictions.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
         return folder / "predictions.jsonl"
 
