@@ -14,7 +14,8 @@ def test_the_demo_learns_and_its_model_stops_on_the_templates_end_token(tmp_path
     from transformers import AutoTokenizer
 
     run = tmp_path / "run"
-    output = shardwise("train", "demo", "train.steps=10", "hardware=cpu", f"run.dir={run}", cold=True, timeout=800)
+    fewer = ["train.steps=10", "eval.every_steps=10", "eval.generate=6"]
+    output = shardwise("train", "demo", *fewer, "hardware=cpu", f"run.dir={run}", cold=True, timeout=800)
     steps, found = steps_of(run), status(run)
     assert found["eval_loss"] < 0.1 * steps[0]["loss"]
     assert all(step["computed_tokens"] < 0.8 * step["tokens"] for step in steps)  # the template's system prompt
