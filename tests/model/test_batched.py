@@ -5,13 +5,12 @@ import math
 import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig
 
 from shardwise.data.store import TokenSequence
 from shardwise.model.batched import greedy, padding_fault, summed_losses
 from shardwise.model.inference import Room, empty_for_inference, load_for_inference
-from shardwise.model.stock import stock_class
 from tests.families import FAMILIES, save_family
+from tests.parity.reference import load, summed_loss
 from tests.tiny import VOCAB, blueprint_of, save_model, token_rows, weights_of
 
 CPU, NEW = torch.device("cpu"), 6
@@ -30,19 +29,12 @@ def plain_answer(model, prompt):
     return model.generate(tokens, attention_mask=torch.ones_like(tokens), **options)[0, len(prompt) :].tolist()
 
 
-@torch.no_grad()
-def plain_loss(model, row):
-    logits = model(input_ids=torch.tensor([row["input_ids"]])).logits[0, :-1]
-    return float(torch.nn.functional.cross_entropy(logits, torch.tensor(row["labels"][1:]), reduction="sum"))
-
-
 def assert_like_plain(model, folder, rows):
-    plain = stock_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype=torch.float32)
-    plain.set_attn_implementation("eager")  # the others leave out Gemma's cap
+    plain = load(folder, "full")
     prompts = [row["input_ids"] for row in rows]
     assert greedy(model, prompts, NEW, END_IDS) == [plain_answer(plain, prompt) for prompt in prompts]
     sequences = [TokenSequence(np.array(row["input_ids"]), np.array(row["labels"])) for row in rows]
-    assert summed_losses(model, sequences) == pytest.approx([plain_loss(plain, row) for row in rows], rel=1e-5)
+    assert summed_losses(model, sequences) == pytest.approx([summed_loss(plain, row).item() for row in rows], rel=1e-5)
 
 
 @pytest.mark.slow

@@ -5,13 +5,12 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
 
 from shardwise.commands.plan import plan
 from shardwise.run.best import Best, BestFolder
 from shardwise.run.metrics import read_evaluations
 from shardwise.worker.observers.evaluation import interval
+from tests.parity.reference import load, mean_loss
 from tests.processes import WITH_FAULTS, command_line, shardwise, started, wait_until
 from tests.runs.project import assert_same_curve, last_step, processes_of, status, steps_of
 from tests.tiny import save_model, token_rows
@@ -24,12 +23,8 @@ def losses_of(run):
     return {line["step"]: line["eval_loss"] for line in read_evaluations(run / "metrics.jsonl")}
 
 
-@torch.no_grad()
 def plain_loss(folder):
-    model, rows = AutoModelForCausalLM.from_pretrained(folder), token_rows(7, seed=1)
-    counts = [sum(label >= 0 for label in row["labels"][1:]) for row in rows]
-    losses = [model(**{key: torch.tensor([value]) for key, value in row.items()}).loss for row in rows]
-    return pytest.approx(float(sum(map(torch.mul, losses, counts))) / sum(counts), abs=1e-5)
+    return pytest.approx(mean_loss(load(folder, "full"), token_rows(7, seed=1)), abs=1e-5)
 
 
 def assert_models_are_those_evaluated(run):

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from shardwise.run.metrics import read_metrics
+from shardwise.run.metrics import read_evaluations
 from tests.processes import shardwise
-from tests.runs.project import eval_lines, status, steps_of
+from tests.runs.project import status, steps_of
 
 
 @pytest.mark.slow
@@ -25,7 +25,7 @@ def test_the_demo_learns_and_its_model_stops_on_the_templates_end_token(tmp_path
         assert "\n" not in sample["after"]
         assert "sbatch" not in sample["before"]
     assert len(found["samples"]) == 2
-    base, *_, tuned = eval_lines(read_metrics(run / "metrics.jsonl"))
+    base, *_, tuned = read_evaluations(run / "metrics.jsonl")
     assert base["eval_exact_match"] == 0 < tuned["eval_exact_match"]
     assert f"{tuned['eval_exact_match']:.1%} (" in output
     end_token = AutoTokenizer.from_pretrained(run / "model").convert_tokens_to_ids("<|im_end|>")
