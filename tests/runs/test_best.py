@@ -12,7 +12,7 @@ from shardwise.run.metrics import read_evaluations
 from shardwise.worker.observers.evaluation import interval
 from tests.parity.reference import load, mean_loss
 from tests.processes import WITH_FAULTS, command_line, shardwise, started, wait_until
-from tests.runs.project import assert_same_curve, last_step, processes_of, status, steps_of
+from tests.runs.project import assert_same_curve, last_step, processes_of, ranks_of, status, steps_of
 from tests.tiny import save_model, token_rows
 
 OVERFITS = ["train.steps=24", "optim.lr=1e-2", "optim.schedule=constant", "eval.every_steps=2", "checkpoint.keep=1"]
@@ -84,6 +84,7 @@ def test_kills_and_changes_of_layout_lose_no_model(project, overfitted, tmp_path
         with started(words) as command:
             wait_until(lambda: last_step(run) >= step or command.poll() is not None)  # noqa: B023
             assert command.poll() is None, command.stdout.read()
+            assert len(ranks_of(run)) == 2
             for process in [command, *processes_of(run)]:
                 process.kill()
         best = BestFolder(run)
@@ -91,6 +92,14 @@ def test_kills_and_changes_of_layout_lose_no_model(project, overfitted, tmp_path
     project.train(run, *settings, "strategy=fsdp_full_shard", "parallel.pipeline=2")
     assert assert_models_are_those_evaluated(run) == status(overfitted)["best_step"]
     assert losses_of(run) == pytest.approx(losses_of(overfitted), abs=1e-4)
+    keys = ("strategy", "cluster.devices", "offload", "parallel.tensor", "parallel.pipeline")
+    assert [tuple(map(launch["layout"].get, keys)) for launch in status(run)["launches"]] == [
+        ("zero3", 2, "cpu", 1, 1),
+        ("fsdp_full_shard", 2, "none", 2, 1),
+        ("zero2", 2, "none", 1, 1),
+        ("fsdp_full_shard", 2, "none", 1, 2),
+    ]
+    assert len(list(run.glob("checkpoints/step-00000024/weights-*"))) == 2, "each rank writes a file"
 
 
 @pytest.mark.slow
