@@ -88,6 +88,8 @@ def test_two_ranks_answer_as_plain_transformers_does_and_a_new_metric_reuses_the
     found = scores(unscored, MOST, "cluster.devices=2")
     assert_plain_answers(found["predictions"], 12, answer=unscored / "model", base_answer=quiz.with_name("model"))
     assert found["tuned"]["loss"] == same(lines_of(unscored)[40]["eval_loss"])
+    progress = Path(found["predictions"]).with_name("progress.jsonl").read_text()
+    assert progress.count('"replies": {"') == 2, "one process would answer all five in one batch"
 
     monkeypatch.setattr("shardwise.commands.evaluate.Here", None)
     again = evaluate(str(unscored), [MOST, f"eval.metric={quiz.with_name('metrics.py')}:longer"]).as_json()
@@ -163,6 +165,9 @@ def test_a_metric_chooses_the_best_and_one_that_raises_loses_no_training(scored,
     lines, found = lines_of(run), status(run)
     assert list(lines) == [0, 10, 20, 30, 40]
     assert (found["best_step"], found["best_score"]) == (max(lines, key=lambda step: lines[step]["eval_hits"]), 0.6)
+    assert {(each["layout"]["strategy"], each["layout"]["cluster.devices"]) for each in found["launches"]} == {
+        ("zero3", 2)
+    }
     assert_same_curve(steps_of(run)[:10], steps_of(scored[0])[:10])
 
 
@@ -192,6 +197,11 @@ def test_what_evaluate_refuses(unscored, settings, options, message):
     with pytest.raises(UserError, match=message):
         evaluate(str(unscored), settings, **options)
     assert not (unscored / "evaluations").exists()
+
+
+def test_a_method_that_would_change_nothing_is_refused(quiz):
+    with pytest.raises(UserError, match="method=lora has no effect"):
+        evaluate(str(quiz.with_name("model")), ["method=lora", f"data.eval_path={quiz.with_name('seen.jsonl')}"])
 
 
 @pytest.mark.parametrize(

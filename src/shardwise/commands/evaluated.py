@@ -147,6 +147,8 @@ def _of_a_model(target: str, typed: Settings, submit: bool) -> tuple[Config, Ord
     is_adapter = (path / _ADAPTER_CONFIG).is_file() and not (path / "config.json").is_file()
     if path.exists() and not is_adapter and not (path / "config.json").is_file():
         raise UserError(f"{target} is neither a run nor a model: it has no run.json, config.json or {_ADAPTER_CONFIG}.")
+    if (method := typed.get("method")) not in (None, "qlora", "lora" if is_adapter else "full"):
+        raise UserError(f"method={method} has no effect on {target}. Leave it out, or give qlora for 4-bit weights.")
     settings = _adapter_settings(path, typed) if is_adapter else {"model": target}
     config = compose_settings(
         Recipe("evaluate", settings), {k: v for k, v in typed.items() if k != "method" or not is_adapter}
