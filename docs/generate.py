@@ -97,9 +97,9 @@ def choices(annotation):
 def shown(value):
     if value is None or value in ([], {}):
         return ""
-    return (
-        f"`{str(value).lower() if isinstance(value, bool) else ','.join(value) if isinstance(value, list) else value}`"
-    )
+    if isinstance(value, list):
+        return f"`{','.join(map(str, value))}`"
+    return f"`{str(value).lower() if isinstance(value, bool) else value}`"
 
 
 def config_page():

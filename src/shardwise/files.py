@@ -2,6 +2,7 @@
 
 import csv
 import glob
+import hashlib
 import io
 import itertools
 import json
@@ -145,3 +146,12 @@ def _sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def digest(paths: Iterable[Path]) -> str:
+    """Of the files' contents."""
+    whole = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            whole.update(hashlib.file_digest(file, "sha256").digest())
+    return whole.hexdigest()[:16]

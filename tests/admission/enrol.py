@@ -18,7 +18,6 @@ from shardwise.engines.ranks import Ranks
 from shardwise.engines.zero.settings import deepspeed_settings
 from shardwise.model.build import read_model
 from shardwise.model.weights import Weights
-from shardwise.objectives import Supervised
 from shardwise.stored.portable import plain_config
 from shardwise.worker.packing_check import check_packing
 from shardwise.worker.trainer import Trainer
@@ -34,7 +33,7 @@ def enrol(base, folder, *settings):
     expected = reference.train(trainer.config, ROWS, ROWS[:1])
     assert trainer.engine.trained.keys() == expected["weights"].keys()
     assert_steps(trainer, expected["steps"])
-    loss = trainer.evaluate(trainer.data.train)
+    loss = trainer.evaluate()["loss"].mean()
     for model in _exports(trainer.config, trainer.engine, base, folder):
         assert reference.mean_loss(model, ROWS) == pytest.approx(loss, rel=1e-5)
     return trainer.engine, expected["steps"]
@@ -47,7 +46,7 @@ def trainer_of(base, folder, ranks, *settings):
     blueprint, stored = read_model(config, base)
     stored.check()
     examples = [[TokenSequence(np.array(row["input_ids"]), np.array(row["labels"]))] for row in ROWS]
-    data = TokenData(write_store(folder / "tokens", examples), None)
+    data = TokenData(store := write_store(folder / "tokens", examples), store)
     if blueprint.layout.strategy.is_deepspeed:
         (folder / "zero.json").write_text(
             json.dumps(deepspeed_settings(config, blueprint.layout, blueprint.architecture))
@@ -56,7 +55,7 @@ def trainer_of(base, folder, ranks, *settings):
     engine = create_engine(replace(blueprint, fast_paths=fast_paths), ranks, Weights(stored, 0), folder / "zero.json")
     check_packing(engine, data.train)
     assert engine.layout == blueprint.layout
-    return Trainer(engine, Supervised(), data)
+    return Trainer(engine, data)
 
 
 def assert_steps(trainer, expected):

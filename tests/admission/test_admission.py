@@ -245,4 +245,4 @@ def test_dynamic_rope_gives_each_sequence_the_frequencies_of_its_own_length(tmp_
     base = save_model(tmp_path / "base", initializer_range=0.2, **rope)
     trainer = trainer_of(base, tmp_path, Ranks(0, 1, torch.device("cpu"), None))
     fresh = [reference.summed_loss(reference.load(base, "full"), row).item() for row in ROWS]
-    assert trainer.evaluate(trainer.data.train) == pytest.approx(sum(fresh) / reference.label_count(ROWS), rel=1e-6)
+    assert trainer.evaluate()["loss"].mean() == pytest.approx(sum(fresh) / reference.label_count(ROWS), rel=1e-6)

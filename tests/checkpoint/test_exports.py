@@ -15,9 +15,9 @@ from shardwise.checkpoint import huggingface as writing
 from shardwise.checkpoint.export import export
 from shardwise.cli import app
 from shardwise.commands.chat import Chat
-from shardwise.data.model_files import load_tokenizer
 from shardwise.data.template import prompt_ids
 from shardwise.errors import RunError, UserError
+from shardwise.stored.tokenizer import load_tokenizer
 from tests.data.toys import chat
 from tests.model.folders import edit_json, save_chat_model, save_checkpoint, stopped_run, trained_values
 from tests.tiny import editing_state

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from shardwise.data.assemble import build
-from shardwise.data.model_files import load_tokenizer
 from shardwise.data.sources.locate import locate_on_disk
 from shardwise.data.sources.request import requests
 from shardwise.data.store import TokenData, write_store
 from shardwise.data.summary import Summary
+from shardwise.stored.tokenizer import load_tokenizer
 from tests.data.toys import STOCK, chat, jsonl, save_tokenizer
 
 SHARE = "data.eval_fraction=0.2"

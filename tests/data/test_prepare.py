@@ -14,10 +14,10 @@ from shardwise.cli import app
 from shardwise.commands.base_model import warn_of_untrained_tokens
 from shardwise.data import prepare as preparing
 from shardwise.data import tokenise
-from shardwise.data.model_files import load_tokenizer
 from shardwise.data.prepare import is_prepared, source_bytes
 from shardwise.data.store import TokenData
 from shardwise.data.template import prompt_ids
+from shardwise.stored.tokenizer import load_tokenizer
 from tests.data.toys import CHATML, chat, jsonl, save_tokenizer, suggested, texts, trained, turns, warned
 from tests.tiny import architecture_of
 

@@ -3,9 +3,9 @@
 import pytest
 
 from shardwise.data.arguments import argument_names
-from shardwise.data.model_files import load_tokenizer
 from shardwise.data.template import Template, prompt_ids, stable_template
 from shardwise.errors import UserError
+from shardwise.stored.tokenizer import load_tokenizer
 from tests.data.stock import ORIGINALS, source, stock_tokenizer
 from tests.data.toys import STOCK, chat, jsonl, make_tokenizer, texts, trained, turns
 

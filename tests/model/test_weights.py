@@ -209,14 +209,14 @@ def test_training_chat_and_the_merge_see_the_same_weights(base, store, method):
     adapter, merged = export(run.path), export(run.path, merge=True)
     assert "quantization_config" not in json.loads((merged / "config.json").read_text())
     speaker, tokens = (
-        TextGenerator(run.config().model, base, run.skeleton, adapter, qlora=method == "qlora"),
+        TextGenerator(run.config(), base, run.skeleton, adapter),
         torch.arange(9)[None],
     )
     torch.testing.assert_close(
         speaker.model(tokens).logits, AutoModelForCausalLM.from_pretrained(merged)(tokens).logits
     )
     trained = loaded(base, f"method={method}").part("layers")[0].self_attn.q_proj.base_layer
-    spoken = speaker.model.get_base_model().model.layers[0].self_attn.q_proj.base_layer
+    spoken = speaker.model.model.layers[0].self_attn.q_proj.base_layer
     torch.testing.assert_close(trained(torch.eye(32)), spoken(torch.eye(32)))
 
 

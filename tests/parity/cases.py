@@ -37,6 +37,17 @@ SHORT = {
     "schedule": "parallel.schedule",
     "targets": "method.targets",
 }
+# A case names one of these. Each has examples of unequal weights, and a beta large enough to bend its loss.
+OBJECTIVES = {
+    "sft": "",
+    "dpo": "objective=dpo objective.beta=0.3 objective.sft_weight=0.2",
+    **{loss: f"objective=dpo objective.beta=0.3 objective.loss={loss}" for loss in ("hinge", "ipo", "apo_zero")},
+    "sigmoid_norm": "objective=dpo objective.beta=2 objective.loss=sigmoid_norm",
+    "orpo": "objective=orpo objective.beta=0.5",
+    "simpo": "objective=simpo objective.beta=2",
+    "kto": "objective=kto objective.beta=0.3",
+    "own": "objective={root}/own.py:curved",
+}
 
 
 @dataclass(frozen=True)
@@ -67,7 +78,15 @@ class Case:
 
     @property
     def reference_name(self):
-        return f"reference-{self.model}-{self.settings['method']}{self.settings.get('targets', '')}"
+        return f"reference-{self.model}-{self.settings['method']}{self.settings.get('targets', '')}-{self.objective}"
+
+    @property
+    def objective(self):
+        return self.settings.get("objective", "sft")
+
+    @property
+    def rows(self):
+        return {"sft": "replies", "kto": "verdicts"}.get(self.objective, "pairs")
 
     @property
     def donor(self):
@@ -76,10 +95,10 @@ class Case:
         earlier = reversed(CASES[: CASES.index(self)])
         return next((c for c in earlier if (c.launch, c.reference_name, c.settings["precision"]) == learns), None)
 
-    @property
-    def method(self):
+    def learned(self, root):
         """As overrides."""
-        return (f"method={self.settings['method']}", f"method.targets={self.settings.get('targets', 'all')}")
+        method = (f"method={self.settings['method']}", f"method.targets={self.settings.get('targets', 'all')}")
+        return (*method, *OBJECTIVES[self.objective].format(root=root).split())
 
     def degree(self, axis):
         return int(self.settings.get(axis, 1))
@@ -101,7 +120,8 @@ class Case:
             "optim.schedule=constant",
             "optim.warmup_steps=0",
             *["compute.compile=false"] * ("compile" not in self.settings),  # which `auto` is not, on a GPU
-            *(f"{SHORT.get(key, key)}={value}" for key, value in self.settings.items()),
+            *(f"{SHORT.get(key, key)}={value}" for key, value in self.settings.items() if key != "objective"),
+            *self.learned(root),
         ]
 
 
@@ -233,6 +253,45 @@ LAUNCHES = {
         zero3 gpt_oss method=lora targets=all,experts recompute=full
         zero3 llama4_text
     """,
+    # Each objective under each engine and axis. A case continues from the one before it that learns the same.
+    "2 ranks objectives": """
+        ddp llama_tied objective=dpo
+        ddp llama objective=orpo share=false
+        ddp llama objective=simpo fused_loss=false
+        ddp llama objective=kto
+        ddp llama objective=own method=lora
+        ddp llama objective=hinge method=qlora
+        ddp llama objective=dpo precision=bf16 method=lora targets=all,embed_tokens,lm_head
+        ddp bloom objective=orpo
+        fsdp_full_shard llama_tied objective=dpo offload=cpu
+        fsdp_shard_grad_op llama objective=orpo recompute=full
+        fsdp_no_shard llama objective=simpo
+        fsdp_full_shard llama objective=kto method=qlora
+        fsdp_full_shard llama objective=own method=lora
+        fsdp_full_shard llama objective=ipo method=lora targets=lm_head
+        fsdp_full_shard llama_tied objective=dpo tensor=2
+        fsdp_full_shard llama objective=orpo tensor=2
+        fsdp_full_shard llama objective=simpo tensor=2
+        fsdp_full_shard llama objective=kto tensor=2
+        fsdp_full_shard llama objective=own method=lora targets=all,embed_tokens,lm_head tensor=2
+        fsdp_full_shard llama_tied objective=dpo context=2
+        fsdp_full_shard llama objective=orpo context=2
+        fsdp_full_shard llama objective=simpo context=2 fused_loss=false
+        fsdp_full_shard llama objective=kto context=2
+        fsdp_full_shard llama objective=own method=lora context=2
+        fsdp_full_shard llama_tied objective=dpo method=lora targets=all,lm_head pipeline=2
+        fsdp_full_shard llama objective=orpo pipeline=2 schedule=gpipe
+        fsdp_full_shard llama objective=simpo pipeline=2 schedule=interleaved
+        fsdp_full_shard llama objective=kto pipeline=2
+        fsdp_full_shard llama objective=own method=lora pipeline=2
+        zero0 llama objective=simpo
+        zero1 llama objective=orpo
+        zero2 llama objective=kto offload=cpu_optimizer
+        zero2 llama objective=apo_zero method=lora targets=embed_tokens
+        zero3 llama_tied objective=dpo method=lora targets=all,lm_head
+        zero3 llama objective=own method=lora offload=cpu
+        zero3 llama objective=sigmoid_norm recompute=full
+    """,
     "3 ranks": """
         ddp llama
         ddp llama_tied method=lora
@@ -263,7 +322,7 @@ LAUNCHES = {
         fsdp_shard_grad_op llama pipeline=2 schedule=gpipe
         fsdp_no_shard llama_tied pipeline=2 schedule=layerwise
         fsdp_hybrid_shard llama_tied pipeline=2 group=2 method=lora
-        fsdp_full_shard mistral tensor=2 context=2
+        fsdp_full_shard mistral tensor=2 context=2 objective=dpo
         fsdp_full_shard qwen3 tensor=2 pipeline=2
         fsdp_full_shard llama_tied context=2 pipeline=2 recompute=full
         fsdp_full_shard deep pipeline=4 schedule=1f1b
@@ -284,7 +343,7 @@ LAUNCHES = {
     """,
     "2 ranks nvme": """
         zero3 wide offload=nvme recompute=full
-        zero3 wide offload=nvme method=lora
+        zero3 wide offload=nvme method=lora objective=dpo
     """,
     "2 ranks compiled": """
         ddp mistral compile=true
@@ -294,12 +353,14 @@ LAUNCHES = {
         fsdp_full_shard llama compile=true tensor=2 method=lora
         fsdp_full_shard mistral compile=true context=2 recompute=full
         fsdp_full_shard mistral compile=true pipeline=2
-        zero2 mistral compile=true
+        zero2 mistral compile=true objective=dpo
     """,
     "1 gpu": """
         ddp mistral
         ddp mistral precision=bf16 recompute=selective
         ddp llama precision=bf16 method=qlora
+        ddp llama objective=dpo
+        ddp llama objective=kto precision=bf16 method=lora targets=all,embed_tokens,lm_head
         fsdp_full_shard llama_tied offload=cpu
         fsdp_full_shard mistral precision=bf16
         zero2 llama precision=bf16 offload=cpu_optimizer
@@ -319,7 +380,10 @@ LAUNCHES = {
     """,
 }
 
-_MARKS = dict.fromkeys(("3 ", "4 ", "8 ", "compiled", "families"), "slow") | {"nvme": "system", "gpu": "gpu"}
+_MARKS = dict.fromkeys(("3 ", "4 ", "8 ", "compiled", "families", "objectives"), "slow") | {
+    "nvme": "system",
+    "gpu": "gpu",
+}
 
 if not os.environ.get("PARITY_16_RANKS"):  # it takes more memory than a test machine need have
     del LAUNCHES["16 ranks"]

@@ -31,6 +31,7 @@ from shardwise.run.lock import RunLock
 from shardwise.spec import architecture
 from shardwise.stored.describe import model_architecture
 from shardwise.worker.loading import load_trainer
+from shardwise.worker.observers.reference import Reference
 from tests.parity.cases import CASES, SAVE_AT, STEPS
 
 
@@ -48,18 +49,23 @@ def train(config, ranks, data, folder, checkpoint=None):
     AcceleratorState._reset_state(reset_partial_state=True)
 
     trainer = load_trainer(config, ranks, folder, Path(config.model.name), data, checkpoint)
-    held_out = trainer._micro_batches(data.eval, range(len(data.eval))).batches
-    sequence_losses = None if checkpoint else trainer.engine.sequence_losses(held_out).tolist()
+    if config.objective.spec.has_reference:  # a continued case finds it in the cache
+        Reference(trainer, folder, {"model": config.run.dir}, lambda: None).at_start(
+            checkpoint.step if checkpoint else 0
+        )
+    sequence_losses = None if checkpoint else trainer.losses([data.eval[at] for at in range(len(data.eval))]).tolist()
     seen = watch(trainer.engine)
     writer, steps = CheckpointWriter(trainer.engine, folder, lock), []
     for step in range(checkpoint.step + 1 if checkpoint else 1, STEPS + 1):
+        seen["in_step"] = True
         result = trainer.step(step)
+        seen["in_step"] = False
         steps.append({key: getattr(result, key) for key in ("loss", "grad_norm", "tokens", "computed_tokens")})
         if step == SAVE_AT:
             writer.save(step, background=True)
-            trainer.evaluate(data.eval)  # must leave no trace on the steps after it
+            trainer.evaluate()  # must leave no trace on the steps after it
     writer.save(STEPS, background=False)
-    eval_loss = trainer.evaluate(data.eval)
+    eval_loss = trainer.evaluate()["loss"].mean()
     described = ranks.gather(describe(trainer.engine) | seen)
     return {"steps": steps, "eval_loss": eval_loss, "sequence_losses": sequence_losses, "ranks": described}
 
@@ -70,12 +76,20 @@ def own_layers(engine):
 
 def watch(engine):
     """What can be seen only in the middle of a step."""
-    seen = {"rows": 0, "norm_calls": 0, "layer_calls": 0, "gathered_after_forward": None}
+    seen = {
+        "in_step": False,
+        "scored_rows": 0,
+        "rows": 0,
+        "norm_calls": 0,
+        "layer_calls": 0,
+        "gathered_after_forward": None,
+    }
     layer = own_layers(engine)[0]
     norm = next(module for module in layer.children() if "Norm" in type(module).__name__)
 
     def after_layer(module, inputs, output):
         seen["layer_calls"] += 1
+        seen["scored_rows"] += inputs[0].shape[1] * (seen["in_step"] and not torch.is_grad_enabled())
         seen["rows"] += inputs[0].shape[1] * torch.is_grad_enabled()
         # Not `.weight`, which would make ZeRO-3 gather it.
         seen["gathered_after_forward"] = type(next(norm.parameters())) is torch.nn.Parameter
@@ -135,12 +149,12 @@ def main(root, launch):
     reuse_process_groups()
     loss.LOSS_CHUNK_LABELS = 7  # so that ranks differ in their number of chunks
     architecture.ZERO_BUCKET, zero_settings.ZERO_SUB_GROUP = 2000, 4000  # as at full size, below some matrices
-    data, ranks = TokenData.open(root / "tokens"), None
+    ranks = None
     for case in (case for case in CASES if case.launch == launch):
         print("case", case.name, flush=True)
         config = with_target(compose(None, case.overrides(root)))
         ranks = ranks or Ranks.connect(config)
-        folder = RunFolder.of(config)
+        folder, data = RunFolder.of(config), TokenData.open(root / "tokens" / case.rows)
         result = train(config, ranks, data, folder)
 
         writer = root / (case.donor.name if case.donor else case.reference_name)

@@ -9,20 +9,24 @@ from shardwise.checkpoint.format import FileEntry, Manifest, commit
 from shardwise.config import compose
 from shardwise.doctor.training import reference
 from shardwise.doctor.training.reference import label_count, load, mean_loss, summed_loss
+from tests.objectives import plain
 from tests.parity.cases import BATCH, LR, MAX_GRAD_NORM, RANK, SAVE_AT, STEPS, WEIGHT_DECAY
 
 __all__ = ["label_count", "load", "mean_loss", "summed_loss", "train"]
 
 
-def train(folder, method, rows, eval_rows):
-    settings = [f"model.name={folder}", *method, f"method.rank={RANK}", f"train.batch_size={BATCH}"]
+def train(folder, learned, rows, eval_rows):
+    settings = [f"model.name={folder}", *learned, f"method.rank={RANK}", f"train.batch_size={BATCH}"]
     settings += [f"optim.lr={LR}", f"optim.weight_decay={WEIGHT_DECAY}", f"optim.max_grad_norm={MAX_GRAD_NORM}"]
-    return reference.train(compose(None, settings), rows[: STEPS * BATCH], eval_rows)
+    config, loss = compose(None, settings), reference.supervised
+    if not config.objective.spec.is_supervised:
+        loss = plain.loss_of(config.objective, load(folder, config.method.name), held_out=eval_rows)
+    return reference.train(config, rows[: STEPS * BATCH], eval_rows, loss)
 
 
-def save_halfway(run, base, method, rows):
+def save_halfway(run, base, learned, rows):
     """A checkpoint of step SAVE_AT that no engine wrote, dealt out as by five ranks, which no launch has."""
-    state, staging, files = train(base, method, rows[: SAVE_AT * BATCH], rows[:1]), run / "checkpoints/staging", {}
+    state, staging, files = train(base, learned, rows[: SAVE_AT * BATCH], rows[:1]), run / "checkpoints/staging", {}
     staging.mkdir(parents=True)
     for kind, rank in product(("weights", "exp_avg", "exp_avg_sq"), range(5)):
         path = staging / f"{kind}-{rank:05d}.safetensors"

@@ -6,6 +6,7 @@ import pytest
 
 from shardwise.checkpoint.format import Checkpoint
 from shardwise.checkpoint.reader import read_state
+from tests.objectives import plain
 from tests.parity.cases import MAX_GRAD_NORM, MODELS, SAVE_AT, STEPS, each_case
 from tests.tiny import blueprint_of
 
@@ -115,7 +116,7 @@ def test_the_fast_paths_were_used(parity, case):
         "fused_optimizer": "fused_optimizer" not in case.settings,
         "fused_adapter": method != "full",
         "fused_dequantise": method == "qlora",
-        "fused_head_gradient": on_gpu and method == "full",
+        "fused_head_gradient": on_gpu and (method == "full" or "lm_head" in case.line),
         "flash_attention": on_gpu and case.settings["precision"] != "fp32" and case.model not in NO_FLASH,
         "compile": "compile" in case.settings,
     }
@@ -130,9 +131,16 @@ def test_the_fast_paths_were_used(parity, case):
 def test_the_layers_did_the_work_that_is_reported(parity, case):
     result = parity.result(case)
     tokens, computed = (sum(step[key] for step in result["steps"]) for key in ("tokens", "computed_tokens"))
-    assert tokens == sum(len(row["input_ids"]) for row in parity.rows)
-    if case.settings.get("share") == "false" or case.settings["tokens"] == "1":
+    sequences, is_single = parity.sequences(case), case.model == "bloom"
+    given = sum(len(row["input_ids"]) for row in sequences)
+    assert tokens == given or (is_single and case.objective == "orpo")  # whose prompt is then a sequence of its own
+    # A step needs no pass but its own, unless a pair cannot run together or KTO scores its mismatches.
+    scores = any(rank["scored_rows"] for rank in result["ranks"])
+    assert scores == (case.objective == "kto" or (is_single and case.objective != "sft"))
+    if case.settings.get("share") == "false" or case.settings["tokens"] == "1" or is_single:
         assert computed == tokens
+    elif case.rows == "pairs":
+        assert computed <= tokens - sum(row["labels"].count(-100) for row in sequences[::2]), "a prompt ran twice"
     elif case.ranks == 1:
         assert computed < tokens
 
@@ -211,5 +219,8 @@ def test_plain_transformers_reproduces_the_evaluation_loss(parity, case, tmp_pat
     if method != "full":
         write_export(config, checkpoint, tmp_path / "skeleton", tmp_path / "adapter")
         models.append(PeftModel.from_pretrained(reference.load(base, method), tmp_path / "adapter"))
+    loss, rows = reference.supervised, parity.held_out(case)
+    if case.objective != "sft":
+        loss = plain.loss_of(config.objective, reference.load(base, method), held_out=rows)
     for model in models:
-        assert math.isclose(reference.mean_loss(model, parity.eval_rows), result["eval_loss"], abs_tol=1e-5)
+        assert math.isclose(loss(model, rows).item(), result["eval_loss"], abs_tol=1e-5)

@@ -13,8 +13,8 @@ import sentencepiece
 from transformers import AutoConfig, AutoTokenizer
 
 from shardwise.checkpoint.export import export
-from shardwise.data.model_files import load_tokenizer
 from shardwise.data.prepare import prepare
+from shardwise.stored.tokenizer import load_tokenizer
 from tests.data.toys import CHATML, make_tokenizer
 from tests.model.folders import CONVERSATION, edit_json, stopped_run
 from tests.processes import run

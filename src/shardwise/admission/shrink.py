@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from shardwise.model.stock import text_config
+from shardwise.model.stock import text_config, without_noise
 
 Settings = dict[str, Any]
 
@@ -27,7 +27,6 @@ _LIMITS = {
     r"^n_group$|expert_groups?$|per_tok|top_k(_experts)?$|moe_(top)?k$": 2,
     r"experts$|expert_num$": 8,
 }
-_NOISE = r"drop|jitter|noise"
 _NOT_A_LENGTH = "|".join(
     [_WIDTH, _HEAD_COUNT, _TOKEN, *_LIMITS, r"dim|head|layer|position|n_ctx|seq_len|theta|rope|base"]
 )
@@ -77,8 +76,7 @@ def shortened(settings: Settings, keys: list[str]) -> Settings:
 def quiet_and_capped(settings: Settings) -> Settings:
     """Without noise, so that two runs can be compared, and with caps so low that a missed one shows."""
     numbers = {key: value for key, value in settings.items() if type(value) in (int, float) and value}
-    changes = {key: type(value)(0) for key, value in numbers.items() if re.search(_NOISE, key) and value < 1}
-    return settings | changes | {key: 2.0 for key in numbers if "softcap" in key}
+    return settings | without_noise(settings) | {key: 2.0 for key in numbers if "softcap" in key}
 
 
 def config_of(stock_config: PreTrainedConfig, settings: Settings) -> PreTrainedConfig:

@@ -12,10 +12,11 @@ from shardwise.config import Config
 from shardwise.errors import RunError, UserError
 from shardwise.files import typed_path
 from shardwise.run.folder import RunFolder
+from shardwise.run.identity import file_fingerprints
 from shardwise.run.lifecycle import FINISHED
 from shardwise.run.record import held_record
 from shardwise.stored import hub
-from shardwise.stored.describe import folder_architecture
+from shardwise.stored.describe import run_architecture
 from shardwise.stored.tensors import read_model_json
 
 log = logging.getLogger(__name__)
@@ -52,7 +53,7 @@ def export(
         if not (folder.skeleton / "config.json").is_file():
             raise UserError(f"{folder.skeleton} is missing. Restore it from a copy.")
         is_whole = not config.method.adapters
-        needs_base = merge or (is_whole and folder_architecture(folder.skeleton, config.model).has_untrained_tensors)
+        needs_base = merge or (is_whole and run_architecture(folder.skeleton, config.model).has_untrained_tensors)
         base = base_weights(folder, config) if needs_base else None
         if Path(config.model.name).is_absolute() and (moved_to := state.inputs.get("weights")):
             config = config.replace({"model.name": moved_to})  # an adapter names its base
@@ -76,6 +77,14 @@ def export(
                 raise
             raise RunError(f"Could not write {target}: {error.strerror or error}. Try another --output.") from None
     return output or target
+
+
+def check_start(folder: RunFolder, config: Config) -> None:
+    """Whether the adapter that the run began from, if any, is still that one."""
+    if config.model.adapter and file_fingerprints(config)["adapter"] != folder.state().fingerprints.get("adapter"):
+        raise UserError(
+            f"The adapter in {config.model.adapter} has changed since the run began. Put the original back."
+        )
 
 
 def base_weights(folder: RunFolder, config: Config) -> Path:

@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +12,19 @@ from shardwise.checkpoint.format import Checkpoint
 from shardwise.checkpoint.model_files import Values, check_written, finite, write_model
 from shardwise.checkpoint.reader import read_state
 from shardwise.config import Config
+from shardwise.config.peft import WEIGHTS_FILE
 from shardwise.errors import UserError
 from shardwise.files import drafted, remove_drafts
-from shardwise.model.adapters import lora_config, merged, peft_names
+from shardwise.model.adapters import lora_config, merged
 from shardwise.model.names import StoredNames
-from shardwise.model.stock import decoder_in_causal_class, empty_model, read_stock_config
+from shardwise.model.stock import empty_model, read_stock_config
+from shardwise.model.stored_adapter import file_names
 from shardwise.model.tensorfiles import TensorFiles, write_tensors
 from shardwise.model.weights import ModelWeights, Weights
 from shardwise.run.folder import RunFolder
 from shardwise.spec.architecture import Architecture
 from shardwise.spec.tables import PRECISIONS
-from shardwise.stored.describe import folder_architecture
+from shardwise.stored.describe import run_architecture
 from shardwise.stored.portable import make_tokenizer_portable
 from shardwise.stored.quantisation import warn_if_begun_without_scales
 
@@ -31,7 +32,6 @@ log = logging.getLogger(__name__)
 
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-_ADAPTER_FILE = "adapter_model.safetensors"
 _NOTABLE_LOSS = 0.05
 _COMPARED_AT_ONCE = 2**22
 
@@ -52,7 +52,7 @@ def write_export(
     if output == RunFolder(skeleton.parent).model:  # only the holder of the run's lock writes it
         remove_drafts(output)
     warn_if_begun_without_scales(skeleton)
-    model, trust = folder_architecture(skeleton, config.model), config.model.trust_remote_code
+    model, trust = run_architecture(skeleton, config.model), config.model.trust_remote_code
     stock = empty_model(read_stock_config(skeleton, trust, model))
     trained, is_adapter = _trained(config, model, stock, source, base), config.method.adapters and not merge
     stored_as = _DTYPES[dtype] if dtype else torch.float32 if is_adapter else _compute_dtype(config)
@@ -72,64 +72,35 @@ def write_export(
             merger.warn_of_rounding()
 
 
-def read_weights(config: Config, model: Architecture, base: ModelWeights, source: Checkpoint | Path | None) -> Weights:
-    """All of a model: what a checkpoint or an export holds, and the base for the rest."""
-    trained: Mapping[str, Tensor] | None = None
-    if isinstance(source, Checkpoint):
-        trained = read_state(source, "weights")
-    elif source and not config.method.adapters:
-        base = ModelWeights(source, model, config.model.trust_remote_code)
-    elif source:
-        trained = _read_adapter(config, model, base.stock, source)
-    return Weights(base, config.train.seed, trained)
-
-
 def _trained(config: Config, model: Architecture, stock: Any, source: Checkpoint | Path | None, base: Any) -> Values:
+    """The base is read only for step 0."""
     if not source:
-        return Weights(ModelWeights(base, model, config.model.trust_remote_code), config.train.seed).get
-    if isinstance(source, Path) and not config.method.adapters:
+        return Weights.at_start(config, ModelWeights(base, model, config.model.trust_remote_code)).get
+    if isinstance(source, Checkpoint):
+        state = read_state(source, "weights")
+        return lambda name, _: state[name]
+    if not config.method.adapters:
         return ModelWeights(source, model, config.model.trust_remote_code).get
-    state = _read_adapter(config, model, stock, source) if isinstance(source, Path) else read_state(source, "weights")
-    return lambda name, _: state[name]
-
-
-def _read_adapter(config: Config, model: Architecture, stock: Any, folder: Path) -> Mapping[str, Tensor]:
-    tensors, names = TensorFiles([folder / _ADAPTER_FILE]), _stored_adapter_names(config, model, stock)
-    if odd := (set(tensors) - set(_with_second_names(names, model, stock))) | (set(names.values()) - set(tensors)):
-        raise UserError(
-            f"The adapter in {folder} is not plain LoRA on {config.model.name}: see {min(odd)}. "
-            "Merge it with peft's merge_and_unload(), and name the merged model."
-        )
-    return {name: tensors[stored] for name, stored in names.items()}
-
-
-def _with_second_names(names: dict[str, str], model: Architecture, stock: Any) -> dict[str, str]:
-    """Each adapter weight by its names in the file."""
-    written = {stored: name for name, stored in names.items()}
-    if decoder := decoder_in_causal_class(stock.config):  # on that class, peft would find no weights, and go on
-        written |= {stored.replace(model.paths.decoder, decoder, 1): name for stored, name in written.items()}
-    return written
-
-
-def _stored_adapter_names(config: Config, model: Architecture, stock: Any) -> dict[str, str]:
-    stored, names = StoredNames(stock), peft_names(model, config.method)
-    modules = {name: name.partition(".lora_")[0] for name in names}
-    return {name: names[name].replace(module, stored.for_peft(module) or module) for name, module in modules.items()}
+    files, names = TensorFiles([source / WEIGHTS_FILE]), file_names(config.method, model, stock)
+    stored = {name: written for written, name in names.items() if written in files}
+    if missing := set(names.values()) - set(stored):
+        raise UserError(f"The adapter in {source} lacks {min(missing)}. Restore it from a copy.")
+    return lambda name, _: files[stored[name]]
 
 
 def _write_adapter(
     folder: Path, config: Config, model: Architecture, stock: Any, dtype: torch.dtype, value: Values
 ) -> None:
-    trained, names = model.adapter_shapes(config.method), _stored_adapter_names(config, model, stock)
-    written = _with_second_names(names, model, stock)
+    trained = model.adapter_shapes(config.method) | model.trained_tables(config.method)
+    written = file_names(config.method, model, stock)
     shapes = {stored: trained[name] for stored, name in written.items()}
     tensors = (finite(name, value(name, trained[name]), dtype) for name in written.values())
-    write_tensors(folder / _ADAPTER_FILE, shapes, dtype, tensors)
+    write_tensors(folder / WEIGHTS_FILE, shapes, dtype, tensors)
     settings = lora_config(config, model, stock)
     settings.inference_mode = True
     settings.save_pretrained(folder)
     (folder / "config.json").unlink()  # with it, transformers would look for a whole model here
-    check_written([folder / _ADAPTER_FILE], shapes)
+    check_written([folder / WEIGHTS_FILE], shapes)
 
 
 class _Merge:
@@ -140,10 +111,13 @@ class _Merge:
     ) -> None:
         self._config, self._adapters, self._base, self._dtype = config, adapters, base, dtype
         self._adapted, self._shapes = model.adapted(config.method), model.adapter_shapes(config.method)
+        self._tables = model.trained_tables(config.method)
         self._whole = self._kept = 0.0
 
     def value(self, name: str, shape: tuple[int, ...]) -> Tensor:
         method, path = self._config.method, name.removesuffix(".weight")
+        if name in self._tables:
+            return self._adapters(name, shape)
         base = self._base.frozen(name, shape, _compute_dtype(self._config), method.spec.quantised)
         if path not in self._adapted:
             return base

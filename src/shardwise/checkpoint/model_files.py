@@ -75,13 +75,17 @@ def _pieces(
     frozen = model.frozen
     trained = {name: shape for name, shape in model.parameter_shapes.items() if name not in frozen}
 
+    def shapes(source: Source) -> Shapes:
+        """The tables may have grown."""
+        return {name: model.tables.get(model.ties.get(name, name), shape) for name, shape in source.shapes.items()}
+
     def make(source: Source, dtype: torch.dtype) -> dict[str, Tensor]:
         values = {}
-        for name, shape in source.shapes.items():
+        for name, shape in shapes(source).items():
             first = model.ties.get(name, name)
             values[name] = value(first, trained[first]) if first in trained or not base else base.get(name, shape)
         return names.revert(
-            source, {name: finite(name, each.view(source.shapes[name]), dtype) for name, each in values.items()}
+            source, {name: finite(name, each.view(shapes(source)[name]), dtype) for name, each in values.items()}
         )
 
     untouched = [name for name in names.passed_over() if not RECOMPUTED.search(name)]
@@ -90,7 +94,7 @@ def _pieces(
             continue
         if any(model.ties.get(name, name) in trained for name in source.shapes):
             empty = names.revert(
-                source, {name: torch.empty(shape, device="meta") for name, shape in source.shapes.items()}
+                source, {name: torch.empty(shape, device="meta") for name, shape in shapes(source).items()}
             )
             own = torch.float32 if names.stays_in_fp32(source.first) else dtype
             yield _Piece({name: tuple(each.shape) for name, each in empty.items()}, own, partial(make, source, own))

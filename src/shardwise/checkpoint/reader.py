@@ -1,12 +1,14 @@
-"""Finds the newest whole checkpoint."""
+"""Finds the newest whole checkpoint, and reads it."""
 
 import logging
 from pathlib import Path
 
 from shardwise.checkpoint.format import Checkpoint, list_checkpoints, remove_partial
+from shardwise.config import Config
 from shardwise.engines.ranks import Ranks
 from shardwise.errors import UserError
 from shardwise.model.tensorfiles import TensorFiles
+from shardwise.model.weights import ModelWeights, Weights
 
 log = logging.getLogger(__name__)
 
@@ -35,3 +37,10 @@ def newest_whole_checkpoint(folder: Path, ranks: Ranks) -> Checkpoint | None:
 
 def read_state(checkpoint: Checkpoint, kind: str) -> TensorFiles:
     return TensorFiles(checkpoint.files(kind))
+
+
+def read_weights(config: Config, base: ModelWeights, source: Checkpoint | Path | None) -> Weights:
+    """All of a model: what a checkpoint or an export holds, and the base for the rest. By default, the run's first."""
+    if isinstance(source, Checkpoint):
+        return Weights(base, config.train.seed, read_state(source, "weights"))
+    return Weights.exported(config, base, source) if source else Weights.at_start(config, base)

@@ -39,10 +39,11 @@ def _as_json(report: "DataReport") -> dict[str, Any]:
             "text": "\n".join("".join(span.text for span in sequence) for sequence in example),
             "trained": [span.text for sequence in example for span in sequence if span.trained],
             "sequences": len(example),
+            "captions": captions,
         }
-        for example in report.summary.preview
+        for example, captions in zip(report.summary.preview, report.summary.captions, strict=True)
     ]
-    return report.summary.model_dump(exclude={"preview", "special_tokens"}) | {
+    return report.summary.model_dump(exclude={"preview", "captions", "special_tokens"}) | {
         "histogram": [asdict(length_bin) for length_bin in report.histogram],
         "sharing_saves": round(report.sharing_saves, 4),
         "folder": str(report.folder),
@@ -53,9 +54,10 @@ def _as_json(report: "DataReport") -> dict[str, Any]:
 def _print_examples(report: "DataReport") -> None:
     out.print(Text.assemble("Trained tokens look like ", _highlighted("this"), "."))
     for number, example in enumerate(report.summary.preview[:_SHOWN_EXAMPLES], 1):
+        captions = report.summary.captions[number - 1]
         for part, sequence in enumerate(example, 1):
-            turn = f", sequence {part} of {len(example)}" if len(example) > 1 else ""
-            out.print(f"\nExample {number}{turn}", style="bold")
+            turn = [f"sequence {part} of {len(example)}"] if len(example) > max(1, len(captions)) else []
+            out.print(", ".join([f"\nExample {number}", *turn, *captions[part - 1 : part]]), style="bold")
             out.print(Text.assemble(*map(_shown, sequence)))
 
 
@@ -81,7 +83,10 @@ def _print_histogram(report: "DataReport") -> None:
 
 def _print_counts(report: "DataReport") -> None:
     summary = report.summary
-    split = f", as {summary.sequences:,} sequences (split by turn)" if summary.sequences > summary.examples else ""
+    split = f", as {summary.sequences:,} sequences" if summary.sequences > summary.examples else ""
+    split += " (split by turn)" if split and not any("pairs" in shape for shape in summary.shapes) else ""
+    if summary.good_examples is not None:
+        split = f": {summary.good_examples:,} good, {summary.examples - summary.good_examples:,} bad"
     lines = [("Shape", ", ".join(summary.shapes)), ("Examples", f"{summary.examples:,}{split}")]
     if len(summary.sources) > 1:
         lines += [("", f"{count:,} ({count / summary.examples:.0%}) from {path}") for path, count in summary.sources]

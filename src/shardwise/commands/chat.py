@@ -4,11 +4,11 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from shardwise.checkpoint.export import base_weights, export
-from shardwise.data.model_files import has_tokenizer
+from shardwise.checkpoint.export import base_weights, check_start, export
 from shardwise.errors import UserError
 from shardwise.files import typed_path
 from shardwise.run.folder import RunFolder
+from shardwise.stored.tokenizer import has_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -32,17 +32,16 @@ class Chat:
         if not has_tokenizer(folder.skeleton):
             raise UserError(f"{run} has no tokenizer, so it cannot read text. Its base model needs one.")
         tuned = None if base else export(folder.path, best=True) if best else _tuned(folder)
-        adapter = tuned if config.method.adapters else None
-        weights = tuned if tuned and not adapter else base_weights(folder, config)
+        weights = tuned if tuned and not config.method.adapters else base_weights(folder, config)
+        if base:
+            check_start(folder, config)
 
         import transformers
 
         from shardwise.model.generate import TextGenerator
 
         transformers.logging.disable_progress_bar()
-        self._generator = TextGenerator(
-            config.model, weights, folder.skeleton, adapter, qlora=not base and config.method.spec.quantised
-        )
+        self._generator = TextGenerator(config, weights, folder.skeleton, tuned)
         self._system = config.data.system if system is None else system
         self.reset()
 

@@ -7,13 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from shardwise.config import Config
-from shardwise.data.packing import computed_tokens, pack
+from shardwise.data.dataset import Dataset
+from shardwise.data.packing import computed_tokens, pack_together, token_count, units_of
 from shardwise.data.prepare import prepare
 from shardwise.data.steps import Steps
 from shardwise.data.store import TokenStore
 from shardwise.data.summary import Summary
 from shardwise.errors import UserError
-from shardwise.planner.limits import shares_prefixes
+from shardwise.planner.limits import keeps_examples_together, shares_prefixes
 from shardwise.stored.describe import model_architecture
 
 _BINS = 10
@@ -59,12 +60,13 @@ def _histogram(store: TokenStore) -> list[LengthBin]:
 def _sharing_saves(store: TokenStore, config: Config) -> float:
     """From the run's own steps, spread over the first epoch and packed as a worker would."""
     steps, tokens, computed = Steps(len(store), config.train), 0, 0
+    dataset, together = Dataset.for_training(config, store), keeps_examples_together(config.objective.spec, True)
     last = min(steps.total, steps.per_epoch)
     for step in np.unique(np.linspace(1, last, _SAMPLED_STEPS).astype(int)).tolist():
-        sequences = store.sequences(steps.examples(step))
-        in_step = sum(len(sequence.tokens) for sequence in sequences)
-        budget = config.compute.micro_tokens
-        [groups] = pack(sequences, 1, budget if isinstance(budget, int) else in_step, share=True)
+        examples = [item.sequences for item in dataset.items(steps.examples(step))]
+        in_step = sum(map(token_count, examples))
+        budget = in_step if config.compute.micro_tokens == "auto" else config.compute.micro_tokens
+        [groups] = pack_together(units_of(examples, together), 1, budget, share=True)
         tokens += in_step
         computed += sum(computed_tokens(group, share=True) for group in groups)
     return 1 - computed / tokens

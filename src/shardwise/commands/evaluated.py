@@ -1,6 +1,5 @@
 """What `shardwise evaluate` is to score: the run or model that it names, on which data, and where."""
 
-import hashlib
 import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,15 +7,18 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from shardwise.checkpoint.export import base_weights
+from shardwise.checkpoint.export import base_weights, check_start
 from shardwise.checkpoint.format import Checkpoint
 from shardwise.checkpoint.saved import best_step, kept_models, saved_model
+from shardwise.commands.base_model import check_adapter
 from shardwise.commands.inputs import run_data, with_model_commit
 from shardwise.commands.preflight import check_devices, check_targets
 from shardwise.config import Config
 from shardwise.config.compose import compose_settings, parse_overrides
+from shardwise.config.peft import SETTINGS_FILE, is_adapter
 from shardwise.config.recipes import Recipe
 from shardwise.config.rules import check_rules
+from shardwise.data.dataset import Dataset
 from shardwise.data.prepare import prepare_held_out
 from shardwise.data.prepared import PreparedData
 from shardwise.data.store import TokenStore
@@ -29,22 +31,21 @@ from shardwise.files import typed_path
 from shardwise.hardware.target import with_target
 from shardwise.launchers.slurm.partitions import on_cluster
 from shardwise.run.folder import RunFolder
+from shardwise.run.identity import file_fingerprints
 from shardwise.spec.layout import Layout
-from shardwise.spec.tables import EXPERTS, PRECISIONS
+from shardwise.spec.tables import PRECISIONS
 from shardwise.stored import hub
 from shardwise.stored.describe import folder_architecture
-from shardwise.stored.tensors import read_model_json
+from shardwise.stored.tokenizer import TEMPLATE
 
 log = logging.getLogger(__name__)
 
 Settings = Mapping[str, Any]
 
-_FOR_ANY = r"eval\.(generate|metric|max_new_tokens)|compute\.precision|(cluster|hardware)(\..*)?"
+_FOR_ANY = r"eval\.(generate|metric|max_new_tokens)|compute\.precision|(cluster|hardware|objective)(\..*)?"
 _FOR_A_RUN = re.compile(rf"{_FOR_ANY}|data\.(?!(path|split|eval_fraction)\b).*")
 _FOR_A_MODEL = re.compile(rf"{_FOR_ANY}|data\..*|model\.(revision|chat_template|trust_remote_code)|method|run\.dir")
 _OF_A_LAYOUT = re.compile(r"(strategy|offload|parallel|compute)(\..*)?")
-_ADAPTER_CONFIG = "adapter_config.json"
-_NOT_PLAIN_LORA = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "alora_invocation_tokens")
 
 
 @contextmanager
@@ -70,9 +71,13 @@ def order_for(
         if step != 0 and not weights:
             step, weights = holding.enter_context(saved_model(folder, step, best))
         base, state = base_weights(folder, config), folder.state()
-        names_data = any(key.startswith("data.") for key in typed)
+        check_start(folder, config)
+        names_data = (
+            any(key.startswith("data.") for key in typed)
+            or config.objective.spec.rows != folder.config().objective.spec.rows
+        )
         data, store = _held_out(folder, config, names_data)
-        task = _task(config, (base, state.fingerprints["model"]), data, store, folder.skeleton)
+        task = _task(config, (base, state.fingerprints | file_fingerprints(config)), data, store, folder.skeleton)
         tuned = Subject.of_step(step or 0, weights.path if isinstance(weights, Checkpoint) else weights)
         yield config, Order(task=task, tuned=tuned, metric=config.eval.used_metric)
 
@@ -122,9 +127,11 @@ def _of_a_run(folder: RunFolder, typed: Settings, submit: bool) -> Config:
         settings["hardware.name"] = "cpu"
     if any(key.startswith("data.eval_path") for key in typed):
         settings |= {"data.eval_path": None, "data.eval_fraction": 0, "data.eval_split": None}
-        settings |= {"model.chat_template": _template(folder.skeleton)} if own.model.chat_template else {}
+        settings |= {"model.chat_template": str(folder.skeleton / TEMPLATE)} if own.model.chat_template else {}
     elif not own.data.holds_out:
         raise UserError(f"{folder.path} holds no data out. Name some to score it on: data.eval_path=FILE.")
+    if "objective" in typed:
+        settings = {key: value for key, value in settings.items() if not key.startswith("objective.")}
     if "hardware" in typed:
         settings = {key: value for key, value in settings.items() if not key.startswith("hardware.")}
     return _placed(compose_settings(Recipe(settings=settings), typed), submit)
@@ -144,15 +151,12 @@ def _held_out(folder: RunFolder, config: Config, names_data: bool) -> tuple[Prep
 
 def _of_a_model(target: str, typed: Settings, submit: bool) -> tuple[Config, Order]:
     typed, path = _usable(typed, _FOR_A_MODEL), typed_path(target)
-    is_adapter = (path / _ADAPTER_CONFIG).is_file() and not (path / "config.json").is_file()
-    if path.exists() and not is_adapter and not (path / "config.json").is_file():
-        raise UserError(f"{target} is neither a run nor a model: it has no run.json, config.json or {_ADAPTER_CONFIG}.")
-    if (method := typed.get("method")) not in (None, "qlora", "lora" if is_adapter else "full"):
+    adapts = is_adapter(path)
+    if path.exists() and not adapts and not (path / "config.json").is_file():
+        raise UserError(f"{target} is neither a run nor a model: it has no run.json, config.json or {SETTINGS_FILE}.")
+    if (method := typed.get("method")) not in (None, "qlora", "lora" if adapts else "full"):
         raise UserError(f"method={method} has no effect on {target}. Leave it out, or give qlora for 4-bit weights.")
-    settings = _adapter_settings(path, typed) if is_adapter else {"model": target}
-    config = compose_settings(
-        Recipe("evaluate", settings), {k: v for k, v in typed.items() if k != "method" or not is_adapter}
-    )
+    config = compose_settings(Recipe("evaluate", {"model": target}), typed)
     if not config.data.holds_out:
         raise UserError(
             f"Name the data to score {target} on: data.eval_path=FILE, or data.path with data.eval_fraction."
@@ -164,50 +168,17 @@ def _of_a_model(target: str, typed: Settings, submit: bool) -> tuple[Config, Ord
     config = _placed(config, submit)
     data, store = prepare_held_out(config)
     base = hub.weights_folder(config.model)
-    check_targets(config, folder_architecture(base, config.model))
-    task = _task(config, (base, hub.weights_fingerprint(base)), data, store)
-    tuned = Subject(name=f"adapter-{_digest(path)}", weights=path) if is_adapter else None
+    check_targets(config, model := folder_architecture(base, config.model))
+    check_adapter(config, base, model)
+    fingerprints = file_fingerprints(config) | {"model": hub.weights_fingerprint(base)}
+    task = _task(config, (base, fingerprints), data, store).model_copy(update={"is_of_adapter": adapts})
+    tuned = Subject(name="adapter", weights=path) if adapts else None
     return config, Order(task=task, tuned=tuned, metric=config.eval.used_metric)
-
-
-def _adapter_settings(folder: Path, typed: Settings) -> dict[str, Any]:
-    found = read_model_json(folder / _ADAPTER_CONFIG)
-    odd = [key for key in _NOT_PLAIN_LORA if found.get(key)] + ["peft_type"] * (found.get("peft_type") != "LORA")
-    odd += [key for key in ("base_model_name_or_path", "r", "lora_alpha") if not found.get(key)]
-    odd += ["target_modules"] * (
-        isinstance(targets := found.get("target_modules") or [], str) and targets != "all-linear"
-    )
-    if odd or not (folder / "adapter_model.safetensors").is_file():
-        raise UserError(
-            f"{folder} is not a plain LoRA adapter in safetensors{f': see its {odd[0]}' if odd else ''}. "
-            "Merge it with peft's merge_and_unload(), and name the merged model."
-        )
-    return {
-        "model.name": found["base_model_name_or_path"],
-        "model.revision": found.get("revision"),
-        "model.chat_template": _template(folder),
-        "method": "qlora" if typed.get("method") == "qlora" else "lora",
-        "method.rank": found["r"],
-        "method.alpha": found["lora_alpha"] * (found["r"] ** 0.5 if found.get("use_rslora") else 1),
-        "method.targets": ([targets] if isinstance(targets, str) else targets)
-        + [EXPERTS] * bool(found.get("target_parameters")),
-    }
-
-
-def _template(folder: Path) -> str | None:
-    return str(path) if (path := folder / "chat_template.jinja").is_file() else None
-
-
-def _digest(adapter: Path) -> str:
-    with (adapter / "adapter_model.safetensors").open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256")
-    digest.update((adapter / _ADAPTER_CONFIG).read_bytes())
-    return digest.hexdigest()[:8]
 
 
 def _placed(config: Config, submit: bool) -> Config:
     """With its devices and its precision settled. The rest of a layout is for training."""
-    if problem := config.eval.problem():
+    if problem := config.eval.problem(has_rewards=False):
         raise UserError(problem)
     if config.eval.used_metric:
         Metric(config.eval.used_metric)  # before anything slow
@@ -223,8 +194,16 @@ def _placed(config: Config, submit: bool) -> Config:
 
 
 def _task(
-    config: Config, base: tuple[Path, str], data: PreparedData, store: TokenStore, skeleton: Path | None = None
+    config: Config,
+    base: tuple[Path, Mapping[str, str]],
+    data: PreparedData,
+    store: TokenStore,
+    skeleton: Path | None = None,
 ) -> Task:
+    if config.objective.file:
+        from shardwise.objectives.own import try_out
+
+        try_out(config.objective, Dataset.held_out(config, store))
     tokenizer = data.folder / "tokenizer"
     return Task.of(
         config, base, store, make_questions(config, store, tokenizer, data.end_token_ids), tokenizer, skeleton

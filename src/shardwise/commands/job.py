@@ -45,7 +45,7 @@ from shardwise.run.lock import RunLock, slurm_attempt
 from shardwise.run.log import log_to_stdout
 from shardwise.run.record import Record, held_record
 from shardwise.run.submission import Submission, read_submission
-from shardwise.stored.describe import folder_architecture
+from shardwise.stored.describe import run_architecture
 
 log = logging.getLogger("shardwise.job")
 
@@ -80,6 +80,7 @@ class Attempt:
 
             submission.job_name = os.environ.get("SLURM_JOB_NAME")
             submission.launches_before, submission.step_before = len(state.launches), folder.saved_step()
+            submission.pieces_before = folder.reference_pieces()
             submission.idle_attempts = submission.idle_attempts if self.restarts else 0
             submission.write(folder)
             LaunchNotes.of(folder.path).open(len(state.launches), job_log(folder.path, self.job_id))
@@ -114,7 +115,8 @@ class Attempt:
         with held_record(folder) as record:
             facts = replace(facts, job=job, request=folder.stop_request())
             folder.stop_file.unlink(missing_ok=True)
-            idle = 0 if folder.saved_step() > submission.step_before else submission.idle_attempts + 1
+            before = submission.step_before, submission.pieces_before
+            idle = 0 if (folder.saved_step(), folder.reference_pieces()) > before else submission.idle_attempts + 1
             requeues = Requeues(self.restarts, folder.config().cluster.max_requeues, fields.get("Requeue") != "0", idle)
             program = self._program(record) if judge(facts).reason is Reason.OUT_OF_MEMORY else None
             verdict = conclude(record, facts, Policy(steps_down=True, requeues=requeues), program)
@@ -160,7 +162,7 @@ class Attempt:
 
     def _program(self, record: Record) -> Training:
         config, asked = self.folder.config(), self.submission.asked_config()
-        architecture, tokens = folder_architecture(self.folder.skeleton, config.model), self._tokens()
+        architecture, tokens = run_architecture(self.folder.skeleton, config.model), self._tokens()
         return Training(config, self.folder.path, asked=asked, architecture=architecture, tokens=tokens, record=record)
 
     def _tokens(self) -> TokenData:

@@ -7,7 +7,7 @@ import logging
 import os
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -19,19 +19,19 @@ from shardwise.commands.preview import preview_folder, write_starter
 from shardwise.commands.training_program import Training
 from shardwise.config import Config
 from shardwise.config.rules import check_rules
-from shardwise.config.schema.data import Data
-from shardwise.config.schema.learning import Model
+from shardwise.data.dataset import Dataset
 from shardwise.data.prepare import check_sources
 from shardwise.data.steps import Steps
 from shardwise.data.store import TokenStore
 from shardwise.errors import UnrunnableError, UserError
 from shardwise.evaluation.metrics import Metric
 from shardwise.evaluation.questions import Questions, make_questions
+from shardwise.objectives import create_objective
 from shardwise.planner import advice
 from shardwise.planner.disk import Disk
 from shardwise.planner.resolve import Resolved, resolve
 from shardwise.run.folder import RunFolder
-from shardwise.run.identity import check_same_inputs, check_same_settings, check_skipped_steps
+from shardwise.run.identity import check_same_inputs, check_same_settings, check_skipped_steps, file_fingerprints
 from shardwise.run.lock import RunLock
 from shardwise.run.record import Record
 from shardwise.run.state import RunState
@@ -79,7 +79,11 @@ class PreparedRun:
 
     def announce(self) -> None:
         log.info(self.resolved.summary)
-        for line in (advice.packing(self.config, model := self.inputs.architecture), *advice.caveats(model)):
+        for line in (
+            advice.packing(self.config, model := self.inputs.architecture),
+            *advice.objective(self.config, model),
+            *advice.caveats(model),
+        ):
             log.info(line)
         log.info("%d steps of %d examples, in %s", self.total_steps, self.asked.train.batch_size, self.folder.path)
 
@@ -101,7 +105,7 @@ class Pipeline:
     def __init__(self, *, dry_run: bool = False, fresh: bool = False, first_release: bool = False) -> None:
         """With `first_release`, new runs hold rows out as that did."""
         self.dry_run, self.fresh, self._first_release = dry_run, fresh, first_release
-        self._checked_sources: set[tuple[Model, Data]] = set()
+        self._checked_sources: set[Hashable] = set()
         self._architecture = cache(model_architecture)
         self._inputs: dict[Hashable, Inputs] = {}
         self._weights: dict[Hashable, Inputs] = {}
@@ -116,6 +120,10 @@ class Pipeline:
 
         total_steps = Steps(len(inputs.tokens.train), asked.train).total if inputs.tokens else None
         finished = bool(begun and total_steps and folder.is_finished(total_steps, asked.eval))
+        if pinned.objective.file and inputs.tokens and not begun:
+            from shardwise.objectives.own import try_out
+
+            try_out(pinned.objective, Dataset.for_training(pinned, inputs.tokens.train))
         questions = None if finished else self._ask(pinned, inputs)
         if total_steps and not finished:
             skips = {"run.skip_steps": self.steps_to_skip(asked, begun, total_steps)}
@@ -125,6 +133,7 @@ class Pipeline:
                 check_devices(pinned, only_warn=self.dry_run or finished)
             resolved = self.plan(pinned, inputs)
         planned_for, inputs = inputs.architecture, self._with_weights(pinned, begun, inputs)
+        inputs = replace(inputs, fingerprints=inputs.fingerprints | file_fingerprints(pinned))
         if inputs.architecture != planned_for:  # a preset's files, or its tie, show only once it is downloaded
             with unrunnable():
                 resolved = self.plan(pinned, inputs)
@@ -137,7 +146,7 @@ class Pipeline:
 
     def check_sources(self, asked: Config) -> None:
         """Refuses data files that cannot be read, unless the run has begun and has its tokens."""
-        key = asked.model, asked.data
+        key = asked.tokens_key
         if key not in self._checked_sources and (self.fresh or not RunFolder.of(asked).has_begun()):
             check_sources(asked)
             self._checked_sources.add(key)
@@ -171,25 +180,27 @@ class Pipeline:
                 check_devices(config, only_warn=self.dry_run)
         if config.eval.used_metric and not begun:
             Metric(config.eval.used_metric)  # before anything slow
+        if config.objective.file:
+            create_objective(config.objective)
 
     def _ask(self, config: Config, inputs: Inputs) -> Questions | None:
         if not (data := inputs.data) or not (store := data.tokens.eval):
             return None
         _check_selected_set(config, store)
-        if (key := (config.data, config.model, config.eval, data.fingerprint)) not in self._questions:
+        if (key := (config.tokens_key, config.eval, data.fingerprint)) not in self._questions:
             self._questions[key] = make_questions(config, store, data.folder / "tokenizer", data.end_token_ids)
         return self._questions[key]
 
     def _read_inputs(self, config: Config, begun: RunState | None, tokenise: bool) -> Inputs:
         if not tokenise:
             return Inputs(self._architecture(config.model))
-        key = config.model, config.data, begun and tuple(begun.fingerprints.items())  # a begun run keeps its own tokens
+        key = config.tokens_key, begun and tuple(begun.fingerprints.items())  # a begun run keeps its own tokens
         if key not in self._inputs:
             self._inputs[key] = read_inputs(config, begun, self._first_release)
         return self._inputs[key]
 
     def _with_weights(self, config: Config, begun: RunState | None, inputs: Inputs) -> Inputs:
-        key = config.model, config.data, config.method.name, bool(begun), tuple(inputs.fingerprints.items())
+        key = config.tokens_key, config.method, bool(begun), tuple(inputs.fingerprints.items())
         if key not in self._weights:
             self._weights[key] = inputs = with_weights(config, inputs, download=bool(begun) or not self.dry_run)
             if inputs.weights and not begun:
@@ -229,7 +240,7 @@ def _check_selected_set(config: Config, store: TokenStore) -> None:
         raise UserError(f"eval.select={config.eval.select} names none of several held-out sets. Choose from {choices}.")
     if (
         name
-        and not config.eval.selects_by_loss
+        and config.eval.selects_by_answers
         and isinstance(config.eval.generate, int)
         and config.eval.generate < len(sets)
     ):
@@ -244,6 +255,8 @@ def _check_against_the_folder(run: PreparedRun, begun: RunState | None) -> None:
         return
     if begun:
         _check_checkpoints(folder, begun)
+        if run.asked.objective.spec.has_reference and folder.saved_step() and not folder.reference_pieces():
+            raise UserError(f"{folder.reference} is gone, and the weights have moved on. Restore it, or add --fresh.")
         warn_if_begun_without_scales(folder.skeleton)
     if total_steps:
         check_skipped_steps(begun or RunState(), run.asked, folder.saved_step() if begun else 0, total_steps)

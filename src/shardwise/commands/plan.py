@@ -142,8 +142,9 @@ def _assumptions(config: Config, model: Architecture, assumed: dict[str, int]) -
         f"train.batch_size is not set, so {batch:,} is assumed, to fill the devices." for batch in assumed.values()
     ]
     if not config.data.path:
-        found.append(f"Without data.path, every example is taken to have {config.data.max_length:,} labelled tokens.")
-    found += [advice.packing(config, model), *advice.caveats(model)]
+        each = "side of a pair" if config.objective.spec.rows in ("pairs", "any") else "example"
+        found.append(f"Without data.path, every {each} is taken to have {config.data.max_length:,} labelled tokens.")
+    found += [advice.packing(config, model), *advice.objective(config, model), *advice.caveats(model)]
     if config.hardware.is_cpu:
         found.append("No GPU is planned for, so speeds are rough. To plan for one, add hardware=h100_80gb or the like.")
     return found

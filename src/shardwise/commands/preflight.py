@@ -18,7 +18,7 @@ from shardwise.planner.disk import Disk
 from shardwise.planner.resolve import Resolved, rank
 from shardwise.run.folder import RunFolder
 from shardwise.spec.architecture import Architecture
-from shardwise.spec.tables import EXPERTS, LLAMA_TARGETS
+from shardwise.spec.tables import EXPERTS, LLAMA_TARGETS, TABLES
 from shardwise.units import GIB, format_bytes
 
 log = logging.getLogger(__name__)
@@ -52,11 +52,13 @@ def check_targets(config: Config, model: Architecture) -> None:
     if not method.adapters:
         return
     found = {target for target in method.targets if any(each.is_named(target) for each in projections)}
-    found |= {EXPERTS} if model.has_experts else set()
-    if set(LLAMA_TARGETS) <= set(method.targets) or (found - {EXPERTS} and model.model_type == "mixtral"):
+    found |= {*TABLES, *([EXPERTS] if model.has_experts else [])}
+    if set(LLAMA_TARGETS) <= set(method.targets) or (found - {EXPERTS, *TABLES} and model.model_type == "mixtral"):
         found |= set(LLAMA_TARGETS)  # the first release passed over the names of the MLP that Mixtral lacks
-    if (unknown := [target for target in method.targets if target not in found]) or not model.adapted(method):
-        names = [*dict.fromkeys(each.name for each in projections), *([EXPERTS] if model.has_experts else [])]
+    if (unknown := [target for target in method.targets if target not in found]) or not model.trainable_parameters(
+        method
+    ):
+        names = [*dict.fromkeys(each.name for each in projections), *([EXPERTS] if model.has_experts else []), *TABLES]
         raise UserError(
             f"method.targets has {(unknown or ['all'])[0]}, which names no layer of this model. "
             f"Choose from {', '.join(names)}, or all."

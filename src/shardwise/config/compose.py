@@ -12,9 +12,11 @@ from shardwise.config.groups import GROUPS, default_settings, group_choices, gro
 from shardwise.config.recipes import Recipe, read_recipe
 from shardwise.config.rules import check_rules
 from shardwise.config.schema import Config, is_entry
+from shardwise.config.stages import stage_settings
 from shardwise.config.text import is_text, shortened
 from shardwise.config.validate import validate
 from shardwise.errors import UserError
+from shardwise.spec.tables import TABLES
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +38,13 @@ def compose_settings(recipe: Recipe, typed: Mapping[str, Any]) -> Config:
     given |= _under_hardware_keys(given, typed if "hardware" in replaced else kept | dict(typed))
     sources = {key: recipe.path for key in kept.keys() - typed.keys() if recipe.path}
     config = validate(default_settings() | given, sources)
-    if config.method.spec.learning_rate and "optim.lr" not in given:
-        config = config.replace({"optim.lr": config.method.spec.learning_rate})
+    if inherited := stage_settings(config, given):
+        given |= inherited
+        config = validate(default_settings() | given, sources)
+    if config.model.new_tokens and config.method.adapters:  # their rows would stay as they start
+        config = config.replace({"method.targets": [*config.method.targets, *TABLES]})
+    if "optim.lr" not in given:
+        config = config.replace({"optim.lr": config.objective.spec.learning_rates[config.method.adapters]})
     if config.run.dir is None:
         config = with_default_folder(config, recipe.name, given)
     return config

@@ -14,7 +14,7 @@ from shardwise.config.validate import check_no_overlap
 from shardwise.errors import UserError, suggest
 from shardwise.files import typed_path
 
-GROUPS = ("model", "method", "strategy", "offload", "cluster", "hardware")
+GROUPS = ("model", "objective", "method", "strategy", "offload", "cluster", "hardware")
 
 # Groups that take the user's own YAML file, and the shipped choice that such a file starts from.
 _BASE_OF_OWN_FILE = {"cluster": "slurm", "hardware": "auto"}
@@ -51,9 +51,12 @@ def group_settings(group: str, choice: str) -> dict[str, Any]:
         return {key: value for key, value in composed.items() if key.startswith(f"{group}.") or key not in defaults}
     if group == "model" and ("/" in choice or os.path.isdir(choice)):  # noqa: PTH112 (pathlib raises on a long name)
         return {"model.name": choice}
+    if group == "objective" and ".py" in choice:
+        return {"objective.name": choice}
     if group in _BASE_OF_OWN_FILE and choice.endswith((".yaml", ".yml")):
         return _own_file(group, typed_path(choice))
-    other = {"model": ", a Hub id or a folder"} | dict.fromkeys(_BASE_OF_OWN_FILE, ", or your own YAML file")
+    other = {"model": ", a Hub id or a folder", "objective": ", or your own function as FILE.py:NAME"}
+    other |= dict.fromkeys(_BASE_OF_OWN_FILE, ", or your own YAML file")
     choice = shortened(choice)
     raise UserError(
         f"{group}={choice} is not a known choice.{suggest(choice, choices)} "

@@ -13,10 +13,12 @@ from shardwise.config.validate import check_no_overlap
 from shardwise.errors import UserError, suggest
 from shardwise.files import typed_path
 
+FUNCTION_KEYS = ("eval.metric", "objective", "objective.name")  # which may be FILE.py:NAME
 # A relative path under one of these keys is looked for beside the recipe first.
 PATH_KEYS = (
     "model",
     "model.name",
+    "model.adapter",
     "model.chat_template",
     "data.path",
     "data.path.path",  # of a source that is written as a mapping
@@ -24,7 +26,7 @@ PATH_KEYS = (
     "data.eval_path.path",
     "cluster",
     "hardware",
-    "eval.metric",
+    *FUNCTION_KEYS,
 )
 
 
@@ -39,7 +41,7 @@ class Recipe:
         """A value as the recipe means it."""
         if not self.path or key not in PATH_KEYS:
             return value
-        if key == "eval.metric" and isinstance(value, str):
+        if key in FUNCTION_KEYS and isinstance(value, str):
             file, colon, name = value.rpartition(":")
             return f"{_beside(self.path.parent, file)}{colon}{name}"
         return _beside(self.path.parent, value, is_choice="." not in key)

@@ -6,7 +6,7 @@ from operator import attrgetter
 from shardwise.config.schema import Config
 from shardwise.config.schema.types import MOST_COUNT
 from shardwise.errors import UnrunnableError
-from shardwise.spec.tables import OFFLOAD_STRATEGIES, STRATEGIES
+from shardwise.spec.tables import OFFLOAD_STRATEGIES, STRATEGIES, TABLES
 
 MOST_DEVICES = 2**20
 NEEDS_HELD_OUT_DATA = "needs held-out data. Set data.eval_path=FILE or data.eval_fraction=0.05."
@@ -71,6 +71,8 @@ def _model_parallel(config: Config) -> str | None:
         return f"offload={config.offload.name} cannot be combined with {used}. Use offload=none."
     if config.model.balancing_loss and "pipeline" in split:
         return "model.balancing_loss needs all layers on one stage. Use parallel.pipeline=1, or model.balancing_loss=0."
+    if config.method.adapters and set(config.method.targets) <= set(TABLES) and "pipeline" in split:
+        return "With only tables in method.targets, a stage may have nothing to train. Use parallel.pipeline=1."
     return None
 
 
@@ -91,7 +93,34 @@ def _held_out_data(config: Config) -> str | None:
     asked = config.eval.model_dump(exclude_defaults=True, exclude={"prompts"})
     if not data.holds_out and (key := next((key for key, value in asked.items() if value), None)):
         return f"eval.{key} {NEEDS_HELD_OUT_DATA}"
-    return config.eval.problem()
+    return config.eval.problem(has_rewards=not config.objective.spec.is_supervised)
+
+
+def _objective(config: Config) -> str | None:
+    spec, named, columns = config.objective.spec, f"objective={config.objective.name}", config.data.columns
+    if spec.is_supervised and (columns.chosen or columns.rejected):
+        return (
+            "data.columns.chosen and .rejected name a pair, and objective=sft learns single replies. "
+            "Set objective=dpo, or name the better reply as data.columns.response."
+        )
+    if spec.rows == "pairs" and (columns.response or columns.text):
+        return f"{named} learns from pairs. Name them as data.columns.chosen and .rejected, not .response or .text."
+    if spec.rows in ("pairs", "verdicts") and config.data.train_on == "all":
+        return f"{named} compares replies, so data.train_on=all does not apply. Leave it out."
+    if not spec.is_supervised and config.method.adapters and config.method.dropout:
+        return f"{named} compares log-probabilities, which dropout would blur. Set method.dropout=0."
+    if spec.has_mismatches and config.train.batch_size == 1:
+        return f"{named} gives each prompt another reply of its step, so it needs a train.batch_size of 2 or more."
+    return config.objective.problem()
+
+
+def _schedule(config: Config) -> str | None:
+    optim = config.optim
+    if optim.min_lr_ratio and optim.schedule == "constant":
+        return "optim.min_lr_ratio has no effect on optim.schedule=constant. Choose cosine, linear or wsd."
+    if "decay_ratio" in optim.model_dump(exclude_defaults=True) and optim.schedule != "wsd":
+        return f"optim.decay_ratio has no effect on optim.schedule={optim.schedule}. It is for wsd."
+    return None
 
 
 def _is_deepspeed(config: Config) -> bool:
@@ -107,6 +136,8 @@ _RULES: tuple[Callable[[Config], str | None], ...] = (
     _quantised,
     _shard_group,
     _held_out_data,
+    _objective,
+    _schedule,
 )
 
 

@@ -19,18 +19,19 @@ from shardwise.config import Config
 from shardwise.config.schema.data import Data
 from shardwise.data import selection
 from shardwise.data.formats.detect import RAW_TEXT, READY_TOKENS
+from shardwise.data.formats.pairs import TEXT_PAIRS, TOKEN_PAIRS
 from shardwise.data.labels import MAX_SEQUENCES
 from shardwise.data.ledger import WHOLE, Ledger
-from shardwise.data.model_files import configured_end_ids, has_tokenizer
 from shardwise.data.rows import Row, counted
 from shardwise.data.sources.locate import Located
 from shardwise.data.sources.request import short_names
-from shardwise.data.store import NO_LABEL, Example, TokenData, TokenStore, write_sets, write_store
-from shardwise.data.summary import Summary, preview
+from shardwise.data.store import IS_GOOD, NO_LABEL, Example, Numbers, TokenData, TokenStore, write_sets, write_store
+from shardwise.data.summary import Summary, captions, preview
 from shardwise.data.template import stable_template
 from shardwise.data.tokenise import Tally, Tokeniser
 from shardwise.data.unused import unused_setting
 from shardwise.errors import UserError
+from shardwise.stored.tokenizer import has_tokenizer, tokenizer_home
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +53,7 @@ class _Split:
     ends: list[int] = field(default_factory=list)  # of each source's examples
     hash_bytes: bytearray = field(default_factory=bytearray)
     ledger: Ledger = field(default_factory=Ledger)
+    numbers: Numbers = field(default_factory=Numbers)
 
     @property
     def hashes(self) -> selection.Hashes:
@@ -102,6 +104,7 @@ def build(
     for name, side, examples in (("train", train, order), ("eval", evaluated, eval_order)):
         if len(examples):
             side.ledger.places.write(folder / name, side.ledger.rows(examples))
+            side.numbers.write(folder / name, examples)
         if len(examples) and (name == "eval" or key == "eval_path"):
             names = short_names([located.request for located in side.sources])
             write_sets(folder / name, names, np.searchsorted(side.ends, examples, side="right"))
@@ -109,14 +112,15 @@ def build(
     trained_hashes = train.hashes[np.unique(order)]
     repeated = selection.duplicates(trained_hashes)
     same, same_prompt = selection.overlap(trained_hashes, train.hashes[held] if held.any() else held_out.hashes)
-    tokenizer = tokeniser.tokenizer if has_tokenizer(model_folder) else None
+    tokenizer = tokeniser.tokenizer if has_tokenizer(tokenizer_home(config.model, model_folder)) else None
     if tokenizer is not None:
-        if tokenizer.chat_template or train.tally.shapes.keys() - {RAW_TEXT, READY_TOKENS}:
+        if tokenizer.chat_template or train.tally.shapes.keys() - {RAW_TEXT, READY_TOKENS, TEXT_PAIRS, TOKEN_PAIRS}:
             tokenizer.chat_template = stable_template(tokenizer, data.template_args)
         tokenizer.save_pretrained(folder / "tokenizer")
     tokens = TokenData.open(folder)
     fingerprints = [store.fingerprint() for store in (tokens.train, tokens.eval) if store is not None]
     eos = [] if tokenizer is None or tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    shown, verdicts = range(min(PREVIEWED, len(tokens.train))), train.numbers.column(IS_GOOD)
     return Summary(
         examples=len(tokens.train),
         sequences=len(tokens.train.sequence_ends),
@@ -133,10 +137,12 @@ def build(
         shapes=train.tally.shapes,
         sources=[(located.request.source.path, len(part)) for located, part in zip(train.sources, mixed, strict=True)],
         fingerprint=hashlib.sha256(" ".join(fingerprints).encode()).hexdigest()[:16],
-        end_token_ids=list(dict.fromkeys([*sorted(train.tally.end_ids), *eos, *configured_end_ids(model_folder)])),
+        end_token_ids=list(dict.fromkeys([*sorted(train.tally.end_ids), *eos, *tokeniser.end_ids])),
         special_tokens=_special_tokens(folder / "train" / "tokens.bin", tokenizer),
         warnings=warnings + selection.describe_repeats(repeated, same, same_prompt),
-        preview=[preview(tokens.train[index], tokenizer) for index in range(min(PREVIEWED, len(tokens.train)))],
+        preview=[preview(tokens.train[index], tokenizer) for index in shown],
+        captions=[captions(tokens.train.numbers(index)) for index in shown],
+        good_examples=int(verdicts[order].sum()) if len(verdicts) else None,
         train_fingerprint=fingerprints[0],
         eval_rows=evaluated.ledger.digest(eval_order) if len(eval_order) else None,
     )
@@ -203,6 +209,8 @@ def _examples(side: _Split, data: Data, tokeniser: Tokeniser) -> Iterator[Exampl
                 side.hash_bytes += chunk.hashes
                 for where, entry in chunk.entries:
                     side.ledger.add(where, entry)
+                for numbers in chunk.numbers:
+                    side.numbers.add(numbers)
                 progress.reach(chunk.progress, side.tally.kept)
                 yield from chunk.examples()
             side.ends.append(side.tally.kept)

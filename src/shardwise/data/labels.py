@@ -14,6 +14,7 @@ import numpy as np
 from shardwise.config.schema.data import Data
 from shardwise.data.formats.messages import Conversation, Message, with_short_call_ids
 from shardwise.data.omissions import check_calls, check_prompt, check_reply
+from shardwise.data.packing import common_prefix
 from shardwise.data.replies import Replies, sample_conversation
 from shardwise.data.rows import RowError, TextBlock
 from shardwise.data.store import NO_LABEL, Example, TokenSequence
@@ -184,6 +185,20 @@ class TextLabeller:
 
     def label(self, block: TextBlock) -> list[Example]:
         """Pieces of at most `data.max_length`, each an example. A spelled-out BOS or end token is not doubled."""
+        ids = self._ids(block)
+        starts = list(range(0, len(ids), self._length - len(self._start)))
+        if not self._start and len(starts) > 1 and starts[-1] == len(ids) - 1:
+            starts[-1] -= 1  # a token alone would have nothing to be predicted from
+        pieces = [self._start + ids[start:end] for start, end in zip(starts, [*starts[1:], None], strict=False)]
+        return [[_sequence(piece, piece)] for piece in pieces]
+
+    def label_pair(self, chosen: TextBlock, rejected: TextBlock) -> Example:
+        """The tokens that both begin with are the prompt."""
+        sides = [self._start + self._ids(block) for block in (chosen, rejected)]
+        asked = common_prefix(*map(np.array, sides))
+        return [_sequence(tokens, [NO_LABEL] * asked + tokens[asked:]) for tokens in sides]
+
+    def _ids(self, block: TextBlock) -> list[int]:
         if not block.text.strip():
             raise NothingToTrain("the text is empty")
         bare = block.text.rstrip()
@@ -195,11 +210,7 @@ class TextLabeller:
             self.end_ids.add(end)
         elif block.ends and self._eos is not None and ids[-1:] != [self._eos]:
             ids.append(self._eos)
-        starts = list(range(0, len(ids), self._length - len(self._start)))
-        if not self._start and len(starts) > 1 and starts[-1] == len(ids) - 1:
-            starts[-1] -= 1  # a token alone would have nothing to be predicted from
-        pieces = [self._start + ids[start:end] for start, end in zip(starts, [*starts[1:], None], strict=False)]
-        return [[_sequence(piece, piece)] for piece in pieces]
+        return ids
 
 
 def _sequence(tokens: list[int], labels: list[int]) -> TokenSequence:

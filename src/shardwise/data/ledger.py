@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwise.data.formats.messages import Conversation
+from shardwise.data.formats.pairs import Pair, Side
 from shardwise.data.rows import TextBlock
 from shardwise.data.store import Places, TokenSequence
 
@@ -50,8 +50,10 @@ class Ledger:
         return hashlib.sha256(table[np.lexsort(table.T)].tobytes()).hexdigest()[:16]
 
 
-def row_key(content: Conversation | TextBlock | TokenSequence) -> int:
+def row_key(content: Side | Pair) -> int:
     """What a row says, in any shape or format. Rows that differ only in their system prompt are copies."""
+    if isinstance(content, Pair):
+        return short_hash(str(list(map(row_key, content))).encode())
     if isinstance(content, TokenSequence):
         return short_hash(content.tokens.tobytes())
     if isinstance(content, TextBlock):

@@ -6,19 +6,23 @@ neighbour. So a micro-batch is a sorted run of sequences, each adding only the t
 
 import heapq
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from functools import partial
+from itertools import chain, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwise.data.store import NO_LABEL, TokenSequence
+from shardwise.data.store import NO_LABEL, Example, TokenSequence
 
 # Attention sees every sequence's keys and values in full. This bounds them, as a multiple of the token budget.
 MAX_EXPANSION = 4
 
 Group = list[TokenSequence]
+Values = NDArray[np.float64]  # one for each of a step's sequences
+# Their weights, once a forward pass has shown the summed cross-entropy of some. It is told the numbers of those.
+LateWeights = Callable[[NDArray[np.int64], Values], Values]
 
 
 @dataclass(frozen=True)
@@ -36,24 +40,46 @@ class MicroBatch:
     label_weights: NDArray[np.float32]
     step_sequences: int = 1
     first_row: int = 0  # of the whole micro-batch, where a rank has only some
+    late_weights: Callable[[Values], Values] | None = None  # times `label_weights`, from the sequences' losses
 
-    def weighted(self, weights: NDArray[np.floating]) -> "MicroBatch":
-        """`weights` has one for each of the step's sequences."""
+    def weighted(self, weights: Values | LateWeights) -> "MicroBatch":
+        if callable(weights):
+            own = np.unique(self.label_sequences[self.labels != NO_LABEL])
+            return replace(self, late_weights=partial(weights, own))
         return replace(self, label_weights=self.label_weights * weights.astype(np.float32)[self.label_sequences])
 
 
 def pack(sequences: Sequence[TokenSequence], replicas: int, budget: int, share: bool) -> list[list[Group]]:
     """For each replica, the same number of groups, some perhaps empty. A sequence over the budget goes alone."""
-    ordered = sorted(sequences, key=lambda sequence: sequence.tokens.astype(">u4").tobytes())
-    shares = _balance(ordered, replicas, share)
-    costs = [_Costs(group, share) for group in shares]
+    return pack_together(units_of([list(sequences)], together=False), replicas, budget, share)
+
+
+def pack_together(examples: Sequence[Example], replicas: int, budget: int, share: bool) -> list[list[Group]]:
+    """The same, but an example's sequences stay in one group."""
+    ordered = sorted(map(in_order, examples), key=lambda example: _sort_key(example[0]))
+    costs = [_Costs(own, share) for own in _balance(ordered, replicas, share)]
     count = max(1, *(len(cost.split(budget)) for cost in costs))
     packed = []
     for cost in costs:
+        groups = [in_order(list(chain(*run))) for run in cost.split_evenly(count, budget)]
         # Sharded replicas wait for each other at every micro-batch, so line up the large ones.
-        groups = sorted(cost.split_evenly(count, budget), key=lambda group: -computed_tokens(group, share))
+        groups.sort(key=lambda group: -computed_tokens(group, share))
         packed.append(groups + [[] for _ in range(count - len(groups))])
     return packed
+
+
+def units_of(examples: Sequence[Example], together: bool) -> Sequence[Example]:
+    """For `pack_together`."""
+    return examples if together else [[sequence] for example in examples for sequence in example]
+
+
+def in_order(sequences: Group) -> Group:
+    return sorted(sequences, key=_sort_key) if len(sequences) > 1 else sequences
+
+
+def token_count(group: Group) -> int:
+    """What it would take without sharing."""
+    return computed_tokens(group, share=False)
 
 
 def computed_tokens(group: Group, share: bool) -> int:
@@ -65,10 +91,17 @@ def label_count(sequences: Sequence[TokenSequence]) -> int:
 
 
 def shared_lengths(group: Group, share: bool) -> list[int]:
-    """How many leading tokens each sequence has in common with the one before it."""
-    if not share or not group:
-        return [0] * len(group)
-    return [0] + [_common_prefix(before.tokens, after.tokens) for before, after in pairwise(group)]
+    """How many leading tokens each sequence has in common with the one before it.
+
+    Two that are the very same array, with other labels, are one sequence to any model.
+    """
+
+    def shared(before: TokenSequence, after: TokenSequence) -> int:
+        if after.tokens is before.tokens and after.labels is not before.labels:
+            return len(after.tokens)
+        return common_prefix(before.tokens, after.tokens) if share else 0
+
+    return [0] * bool(group) + [shared(*neighbours) for neighbours in pairwise(group)]
 
 
 def micro_batches(groups: Sequence[Group], share: bool, step: Sequence[TokenSequence]) -> list[MicroBatch]:
@@ -110,18 +143,22 @@ def micro_batch(group: Group, share: bool, numbers: Sequence[int] = ()) -> Micro
     )
 
 
-def _common_prefix(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
+def common_prefix(first: NDArray[np.int32], second: NDArray[np.int32]) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length
 
 
-def _balance(ordered: Group, replicas: int, share: bool) -> list[Group]:
+def _sort_key(sequence: TokenSequence) -> bytes:
+    return sequence.tokens.astype(">u4").tobytes()
+
+
+def _balance(ordered: list[Example], replicas: int, share: bool) -> list[list[Example]]:
     """Neighbours together share the most; longest first balances the best. The lighter busiest replica wins."""
     if replicas == 1:
         return [ordered]
     costs = _Costs(ordered, share)
-    together = costs.split_evenly(replicas, sum(costs.lengths))
+    together = costs.split_evenly(replicas, sum(costs.keys))
     together += [[] for _ in range(replicas - len(together))]
 
     common = min(costs.shared[1:], default=0)
@@ -132,30 +169,31 @@ def _balance(ordered: Group, replicas: int, share: bool) -> list[Group]:
         members[replica].append(index)
         heapq.heapreplace(loads, (load + costs.lengths[index] - common, replica))
     spread = [[ordered[index] for index in sorted(indices)] for indices in members]
-    return min(together, spread, key=lambda shares: max(computed_tokens(group, share) for group in shares))
+    return min(together, spread, key=lambda shares: max(computed_tokens(list(chain(*own)), share) for own in shares))
 
 
 class _Costs:
-    """Cuts a sorted list of sequences into runs."""
+    """Cuts a sorted list of examples into runs."""
 
-    def __init__(self, ordered: Group, share: bool) -> None:
+    def __init__(self, ordered: list[Example], share: bool) -> None:
         self.ordered = ordered
-        self.lengths = [len(sequence.tokens) for sequence in ordered]
-        self.shared = shared_lengths(ordered, share)
+        self.keys = [token_count(example) for example in ordered]
+        self.lengths = [computed_tokens(example, share) for example in ordered]
+        self.shared = [0] * bool(ordered) + [shared_lengths([a[-1], b[0]], share)[1] for a, b in pairwise(ordered)]
 
-    def split(self, budget: int, max_keys: int | None = None) -> list[Group]:
+    def split(self, budget: int, max_keys: int | None = None) -> list[list[Example]]:
         max_keys = max_keys or MAX_EXPANSION * budget
-        groups: list[Group] = []
+        runs: list[list[Example]] = []
         computed = keys = 0
-        for sequence, length, shared in zip(self.ordered, self.lengths, self.shared, strict=True):
-            computed, keys = computed + length - shared, keys + length
-            if not groups or computed > budget or keys > max_keys:
-                groups.append([])
-                computed = keys = length
-            groups[-1].append(sequence)
-        return groups
+        for example, length, own_keys, shared in zip(self.ordered, self.lengths, self.keys, self.shared, strict=True):
+            computed, keys = computed + length - shared, keys + own_keys
+            if not runs or computed > budget or keys > max_keys:
+                runs.append([])
+                computed, keys = length, own_keys
+            runs[-1].append(example)
+        return runs
 
-    def split_evenly(self, count: int, budget: int) -> list[Group]:
+    def split_evenly(self, count: int, budget: int) -> list[list[Example]]:
         """At most `count` runs, the largest as small as can be."""
         max_keys = MAX_EXPANSION * budget
         least = bisect_left(range(budget), True, key=lambda size: len(self.split(size, max_keys)) <= count)

@@ -17,7 +17,6 @@ from shardwise.config import Config
 from shardwise.config.schema.data import Data
 from shardwise.data.assemble import build
 from shardwise.data.formats.convert import check_columns
-from shardwise.data.model_files import PROCESSOR_TEMPLATES, read_template
 from shardwise.data.prepared import PreparedData, is_whole, seal
 from shardwise.data.sources import hub_sets
 from shardwise.data.sources.locate import Located, files_on_disk, locate_on_disk
@@ -26,7 +25,8 @@ from shardwise.data.store import TokenStore
 from shardwise.data.summary import Summary
 from shardwise.errors import UserError
 from shardwise.files import publish
-from shardwise.stored import hub
+from shardwise.stored import hub, tokenizer
+from shardwise.stored.tokenizer import PROCESSOR_TEMPLATES, read_template
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +105,7 @@ def source_bytes(config: Config) -> int:
 def source_files(config: Config) -> list[Path]:
     """The user's files that the tokens are made from: the data on disk, the tokenizer and the template."""
     template = [Path(config.model.chat_template)] if config.model.chat_template else []
-    return [*files_on_disk(config.data), *_model_files(hub.tokenizer_folder(config.model)), *template]
+    return [*files_on_disk(config.data), *_model_files(config, hub.tokenizer_folder(config.model)), *template]
 
 
 def sources_fingerprint(config: Config) -> str:
@@ -123,7 +123,11 @@ def _at_hand(config: Config) -> list[Located | None]:
     return [hub_sets.downloaded(each) if each.on_hub else locate_on_disk(each) for each in requests(config.data)]
 
 
-def _model_files(folder: Path) -> list[Path]:
+def _model_files(config: Config, base: Path) -> list[Path]:
+    return _files_in(base) + (_files_in(Path(config.model.adapter)) if config.model.adapter else [])
+
+
+def _files_in(folder: Path) -> list[Path]:
     found = {
         file for pattern in (*_MODEL_FILES, *PROCESSOR_TEMPLATES) for file in folder.glob(pattern) if file.is_file()
     }
@@ -133,12 +137,14 @@ def _model_files(folder: Path) -> list[Path]:
 def _cache_entry(config: Config, sources: list[Located], model_folder: Path, first_release: bool = False) -> Path:
     code = Path(__file__).parent
     inputs = {
-        "settings": config.data.model_dump(),
+        "settings": [config.data.model_dump(), config.objective.spec.rows, config.model.new_tokens],
         "data": [[(str(file), _identity(file)) for file in located.files] for located in sources],
-        "model": {file.name: _identity(file) for file in _model_files(model_folder)},
+        "model": [(file.name, _identity(file)) for file in _model_files(config, model_folder)],
         "first_release": first_release,
         "template": config.model.chat_template and read_template(config.model.chat_template),
-        "code": [_identity(file) for file in sorted([*code.rglob("*.py"), *code.glob("*.jinja")])],
+        "code": [
+            _identity(file) for file in sorted([*code.rglob("*.py"), *code.glob("*.jinja"), Path(tokenizer.__file__)])
+        ],
         "libraries": [version("transformers"), version("tokenizers")],
     }
     return cache_folder() / "data" / hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:20]

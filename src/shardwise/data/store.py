@@ -1,11 +1,13 @@
 """Tokenised examples on disk, memory-mapped by every worker.
 
 An example is one row of the user's data. It is usually one sequence; a conversation that had to be split by turn is
-several. `labels[i]` is the token to predict *at* position i from those before it, or `NO_LABEL`.
+several, and a pair is two: the chosen side, then the rejected.
+`labels[i]` is the token to predict *at* position i from those before it, or `NO_LABEL`.
 """
 
 import hashlib
 import json
+import math
 import re
 from array import array
 from collections.abc import Iterable
@@ -20,6 +22,8 @@ NO_LABEL = -100
 
 _FILES = {"tokens": np.int32, "labels": np.int32, "sequence_ends": np.int64, "example_ends": np.int64}
 _SETS = "sets.json"
+# Among an example's numbers, these are ours. No column is kept under a name that begins with a dot.
+WEIGHT, IS_PAIR, IS_GOOD = ".weight", ".pair", ".good"
 _PLACE = re.compile(r"(.*?)(?:, line ([1-9]\d*))?(?:, row ([1-9]\d*))?", re.DOTALL)
 
 
@@ -37,6 +41,9 @@ class TokenStore:
         self.tokens, self.labels, self.sequence_ends, self.example_ends = (
             _map(folder / f"{name}.bin", dtype) for name, dtype in _FILES.items()
         )
+        has_numbers = (folder / "numbers.json").is_file()
+        self._names: list[str] = json.loads((folder / "numbers.json").read_bytes()) if has_numbers else []
+        self._numbers = _map(folder / "numbers.bin", np.float64).reshape(len(self), -1) if has_numbers else None
 
     def __len__(self) -> int:
         return len(self.example_ends)
@@ -47,6 +54,11 @@ class TokenStore:
 
     def sequences(self, examples: Iterable[int]) -> list[TokenSequence]:
         return [sequence for index in examples for sequence in self[index]]
+
+    def numbers(self, index: int) -> dict[str, float]:
+        """What the example's row says of it beside its text."""
+        values = () if self._numbers is None else self._numbers[index].tolist()
+        return {name: value for name, value in zip(self._names, values, strict=True) if not math.isnan(value)}
 
     def sequence_lengths(self) -> NDArray[np.int64]:
         return np.diff(self.sequence_ends, prepend=0)
@@ -60,6 +72,10 @@ class TokenStore:
             return None
         return files[file] + (f", line {line}" if line else "") + (f", row {row}" if row else "")
 
+    def place(self, index: int) -> str:
+        """For a message."""
+        return self.origin(index) or f"example {index + 1}"
+
     def sets(self) -> dict[str, list[int]]:
         """Of held-out data: each source's examples, by its name. A folder with no record of them is one set."""
         try:
@@ -68,9 +84,9 @@ class TokenStore:
             return {"held_out": list(range(len(self)))}
 
     def fingerprint(self) -> str:
-        """Depends on the tokens and labels alone, not on where they came from."""
-        digest = hashlib.sha256()
-        for name in _FILES:
+        """Depends on the tokens, labels and numbers alone, not on where they came from."""
+        digest = hashlib.sha256("".join(self._names).encode())
+        for name in (*_FILES, *["numbers"] * bool(self._names)):
             with (self.folder / f"{name}.bin").open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()[:16]
@@ -96,6 +112,29 @@ def write_sets(folder: Path, sources: list[str], source_of: NDArray[np.int64]) -
     """`source_of` has each example's place in `sources`."""
     sets = {name: np.flatnonzero(source_of == number).tolist() for number, name in enumerate(sources)}
     (folder / _SETS).write_text(json.dumps({name: examples for name, examples in sets.items() if examples}))
+
+
+class Numbers:
+    """Each example's numbers, by name. A missing one is NaN."""
+
+    def __init__(self) -> None:
+        self._columns: dict[str, array] = {}
+        self._count = 0
+
+    def add(self, numbers: dict[str, float]) -> None:
+        for name in numbers.keys() - self._columns.keys():
+            self._columns[name] = array("d", [math.nan]) * self._count
+        for name, column in self._columns.items():
+            column.append(numbers.get(name, math.nan))
+        self._count += 1
+
+    def column(self, name: str) -> NDArray[np.float64]:
+        return np.frombuffer(self._columns.get(name, b""))
+
+    def write(self, folder: Path, order: NDArray[np.int64]) -> None:
+        if names := sorted(self._columns):
+            (folder / "numbers.json").write_text(json.dumps(names))
+            np.stack([self.column(name)[order] for name in names], axis=1).tofile(folder / "numbers.bin")
 
 
 class Places:

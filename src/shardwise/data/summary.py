@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from shardwise.data.store import NO_LABEL, Example, TokenSequence
+from shardwise.data.store import IS_GOOD, IS_PAIR, NO_LABEL, WEIGHT, Example, TokenSequence
 
 
 class Span(BaseModel):
@@ -38,10 +38,20 @@ class Summary(BaseModel):
     # None in a folder that was written before these were recorded.
     train_fingerprint: str | None = None
     eval_rows: str | None = None  # equal where evaluation losses are over the same rows; None without any
+    captions: list[list[str]] = []  # of the previewed examples' sequences, where the row says what they are
+    good_examples: int | None = None  # where each is good or bad
 
 
 def preview(example: Example, tokenizer: Any) -> list[list[Span]]:
     return [_spans(sequence, tokenizer) for sequence in example]
+
+
+def captions(numbers: dict[str, float]) -> list[str]:
+    verdict = [] if IS_GOOD not in numbers else ["good" if numbers[IS_GOOD] else "bad"]
+    sides = ["chosen", "rejected"] if IS_PAIR in numbers else verdict
+    if WEIGHT in numbers:
+        return [f"{side}, weight {numbers[WEIGHT]:g}".lstrip(", ") for side in sides or [""]]
+    return sides
 
 
 def _spans(sequence: TokenSequence, tokenizer: Any) -> list[Span]:

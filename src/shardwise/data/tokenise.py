@@ -24,18 +24,21 @@ from shardwise.config import Config
 from shardwise.data.formats.convert import Content, LeftOut, convert
 from shardwise.data.formats.marks import Marks
 from shardwise.data.formats.messages import Conversation
+from shardwise.data.formats.pairs import Pair, Side
 from shardwise.data.formats.screening import Findings
 from shardwise.data.labels import ChatLabeller, NothingToTrain, TextLabeller
 from shardwise.data.ledger import HEAD, TAIL, WHOLE, Entry, row_key, short_hash
-from shardwise.data.model_files import configured_end_ids, has_tokenizer, load_tokenizer, vocabulary_size
 from shardwise.data.rows import TOO_DEEP, Notes, Row, RowError, TextBlock
 from shardwise.data.selection import head_and_tail
-from shardwise.data.store import NO_LABEL, Example, TokenSequence
+from shardwise.data.store import IS_GOOD, IS_PAIR, NO_LABEL, Example, TokenSequence
 from shardwise.errors import RunError, UserError
+from shardwise.stored.changes import token_rows
+from shardwise.stored.tokenizer import configured_end_ids, tokenizer_of
 
 _CHUNK_CHARACTERS = 200_000
 _SERIAL_CHUNKS = 4  # less than this is done before processes would have started
 _MAX_PROCESSES = 16
+_IDENTICAL = "the sides are identical"
 
 
 @dataclass
@@ -81,8 +84,10 @@ class Chunk:
     lengths: list[list[int]] = field(default_factory=list)
     hashes: bytearray = field(default_factory=bytearray)  # two int64 an example: of all of it, and of its prompt
     entries: list[tuple[str, Entry]] = field(default_factory=list)
+    numbers: list[dict[str, float]] = field(default_factory=list)
 
-    def add(self, example: Example) -> None:
+    def add(self, example: Example, numbers: dict[str, float]) -> None:
+        self.numbers.append(numbers)
         digest = hashlib.blake2b(digest_size=8)
         for sequence in example:
             tokens, labels = sequence.tokens.tobytes(), sequence.labels.tobytes()
@@ -111,25 +116,22 @@ class Tokeniser:
 
     def __init__(self, config: Config, model_folder: Path) -> None:
         self._config, self._data, self.model_folder = config, config.data, model_folder
-        self._vocabulary = vocabulary_size(model_folder) or 2**31
+        self._vocabulary = token_rows(config.model, model_folder)[0] or 2**31
+        self.end_ids = configured_end_ids(model_folder, config.model.adapter)
+        self._kind = config.objective.spec.rows
         self.tail_from = math.inf  # a text of this many characters has its tail held out
 
     @cached_property
     def tokenizer(self) -> Any:
-        if not has_tokenizer(self.model_folder):
-            raise UserError(
-                f"model.name={self._config.model.name} has no tokenizer, so it can train only on rows of input_ids. "
-                "Save its tokenizer into that folder."
-            )
-        return load_tokenizer(self.model_folder, self._config.model.chat_template)
+        return tokenizer_of(self._config.model, self.model_folder)
 
     @cached_property
     def _chat(self) -> ChatLabeller:
-        return ChatLabeller(self.tokenizer, self._data, configured_end_ids(self.model_folder))
+        return ChatLabeller(self.tokenizer, self._data, self.end_ids)
 
     @cached_property
     def _text(self) -> TextLabeller:
-        ends = configured_end_ids(self.model_folder)
+        ends = list(self.end_ids)
         with suppress(UserError):  # raw text needs no working template
             ends += [index for index, t in self.tokenizer.added_tokens_decoder.items() if t.content == self._chat.end]
         return TextLabeller(self.tokenizer, self._data, ends)
@@ -150,11 +152,11 @@ class Tokeniser:
         for row in rows:
             found = Findings(row.where, chunk.tally.marks, chunk.tally.used)
             try:
-                for shape, content in convert(row.fields, self._data, self._vocabulary, found):
+                for shape, content, numbers in convert(row.fields, self._data, self._kind, self._vocabulary, found):
                     chunk.tally.shapes[shape] += 1
                     for part, piece in self._parts(content):
                         try:
-                            self._add(piece, part, chunk, found)
+                            self._add(piece, numbers, part, chunk, found)
                         except NothingToTrain as reason:
                             chunk.tally.skipped += 1
                             found.notes.add(f"dropped, as {reason}.")
@@ -174,28 +176,38 @@ class Tokeniser:
             return zip((HEAD, TAIL), head_and_tail(content, self._data.eval_fraction), strict=True)
         return [(WHOLE, content)]
 
-    def _add(self, content: Content, part: int, chunk: Chunk, found: Findings) -> None:
+    def _add(self, content: Content, numbers: dict[str, float], part: int, chunk: Chunk, found: Findings) -> None:
         if isinstance(content, LeftOut):
             raise NothingToTrain(content.reason)
-        extent, kept = self._extent(content), chunk.tally.kept
+        if IS_GOOD in numbers and isinstance(content, Conversation):  # the verdict is on the last reply
+            content.untrained.update(range(len(content.messages) - 1))
+        extent, kept = self._extent(content) + str(numbers or "").encode(), chunk.tally.kept
         for whole in self._examples(content, chunk.tally, found.notes):
-            if example := self._fit(whole, found.where, chunk.tally):
-                chunk.add(example)
+            example = self._fit(whole, isinstance(content, Pair), found, chunk.tally)
+            if example and not isinstance(content, Pair):
+                chunk.add(example, numbers)
+            elif example and self._kind != "verdicts":
+                chunk.add(example, numbers | {IS_PAIR: 1})
+            elif example:
+                chunk.add(example[:1], numbers | {IS_GOOD: True})
+                chunk.add(example[1:], numbers | {IS_GOOD: False})
             if example is not whole:
                 extent += b"cut" + b"".join(labels[labels != NO_LABEL].tobytes() for _, labels in example)
         chunk.entries.append((found.where, Entry(row_key(content), short_hash(extent), part, chunk.tally.kept - kept)))
 
     def _extent(self, content: Content) -> bytes:
         """Which of a row has labels, unless it is truncated."""
+        if isinstance(content, Pair):
+            return b"".join(map(self._extent, content))
         if not isinstance(content, Conversation):
             return content.labels.tobytes() if isinstance(content, TokenSequence) else b""
         replies = (index for index, message in enumerate(content.messages) if message["role"] == "assistant")
         trained = [number for number, index in enumerate(replies) if index not in content.untrained]
         return str({"all": "all", "replies": trained, "last_reply": trained[-1:]}[self._data.train_on]).encode()
 
-    def _examples(
-        self, content: Conversation | TextBlock | TokenSequence, tally: Tally, notes: set[str]
-    ) -> list[Example]:
+    def _examples(self, content: Side | Pair, tally: Tally, notes: set[str]) -> list[Example]:
+        if isinstance(content, Pair):
+            return [self._pair(content, tally, notes)]
         if isinstance(content, Conversation):
             example = self._chat.label(content, notes)
             tally.end_ids |= self._chat.end_ids
@@ -210,18 +222,57 @@ class Tokeniser:
             return examples
         raise NothingToTrain("no token has a label")
 
-    def _fit(self, example: Example, where: str, tally: Tally) -> Example:
+    def _pair(self, pair: Pair, tally: Tally, notes: set[str]) -> Example:
+        chosen, rejected = pair
+        if isinstance(chosen, Conversation) and isinstance(rejected, Conversation):
+            _check_one_prompt(chosen, rejected)
+        try:
+            if isinstance(chosen, TextBlock) and isinstance(rejected, TextBlock):
+                sides = self._text.label_pair(chosen, rejected)
+            else:
+                sides = [sequence for side in pair for sequence in self._examples(side, tally, notes)[0]]
+        except NothingToTrain as reason:
+            raise NothingToTrain(f"a side is empty ({reason})") from None
+        if len(sides) > len(pair):
+            raise NothingToTrain("a side has several replies, and this chat template needs a sequence for each")
+        if _are_identical(sides):
+            raise NothingToTrain(_IDENTICAL)
+        if not all(map(_has_label, sides)):
+            raise NothingToTrain("a side is empty")
+        return sides
+
+    def _fit(self, example: Example, is_pair: bool, found: Findings, tally: Tally) -> Example:
         """The example itself, or what is left of it."""
         limit = self._data.max_length
         length = max(len(sequence.tokens) for sequence in example)
         tally.longest = max(tally.longest, length)
         if length > limit:
             tally.too_long += 1
-            tally.first_too_long = tally.first_too_long or where
+            tally.first_too_long = tally.first_too_long or found.where
             cut = [TokenSequence(tokens[:limit], labels[:limit]) for tokens, labels in example]
             example = list(filter(_has_label, cut)) if self._data.overflow == "truncate" else []
+            if is_pair and example and (len(example) == 1 or _are_identical(example)):
+                effect = "leaves a side empty" if len(example) == 1 else "makes the sides identical"
+                found.notes.add(f"dropped, as truncation {effect}.")
+                example = []
             tally.dropped_as_too_long += not example
         return example
+
+
+def _check_one_prompt(chosen: Conversation, rejected: Conversation) -> None:
+    if chosen.messages == rejected.messages:
+        raise NothingToTrain(_IDENTICAL)
+    parting = next(
+        (turns for turns in zip(chosen.messages, rejected.messages, strict=False) if turns[0] != turns[1]), None
+    )
+    if parting is None:
+        raise NothingToTrain("a side is empty")
+    if any(turn["role"] != "assistant" for turn in parting):
+        raise NothingToTrain("the sides answer different prompts")
+
+
+def _are_identical(sides: Example) -> bool:
+    return np.array_equal(sides[0].tokens, sides[1].tokens)
 
 
 def _has_label(sequence: TokenSequence) -> bool:

@@ -13,7 +13,7 @@ def unused_setting(data: Data, used: set[tuple[str, str]]) -> str | None:
     named = {
         **{
             key: [part.strip() for part in (getattr(columns, key) or "").split(",")]
-            for key in ("prompt", "response", "text")
+            for key in ("prompt", "response", "text", "chosen", "rejected")
         },
         "system": [columns.system or ""],
         "label": [test.name for test in read_tests(columns.label)],

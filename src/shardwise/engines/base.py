@@ -39,27 +39,27 @@ class Engine(ABC):
 
     def train_step(
         self, batches: Sequence[MicroBatch], divisor: float, lr: float, meanwhile: Callable[[], None] = lambda: None
-    ) -> tuple[float, float]:
-        """Learns from all replicas' weighted losses over `divisor`. Returns their sum, and the norm before clipping.
+    ) -> tuple[NDArray[np.float64], float]:
+        """Learns from all replicas' weighted losses over `divisor`. Returns `sequence_losses`, and the unclipped norm.
 
         `meanwhile` is called when the passes are queued, and the host would only wait for the device.
         """
         self.model.train()
         losses = self.accumulate(batches, 1 / divisor)
         meanwhile()
-        loss = self._total(losses).item()
-        require_finite("loss", loss)
-        return loss, self.update(lr)
+        total = self._total(losses, batches)
+        require_finite("loss", float(total.sum()))
+        return total, self.update(lr)
 
     @torch.no_grad()
     def sequence_losses(self, batches: Sequence[MicroBatch]) -> NDArray[np.float64]:
         """The summed cross-entropy of each of the step's sequences, whichever replica has it."""
         self.model.eval()
-        return self._total(self.losses(batches), (batches[0].step_sequences,)).numpy()
+        return self._total(self.losses(batches), batches)
 
     @abstractmethod
     def accumulate(self, batches: Sequence[MicroBatch], scale: float) -> list[Tensor]:
-        """Leaves the gradient of `scale` times the loss summed over replicas; returns this rank's summed losses."""
+        """Leaves the gradient of `scale` times the loss summed over replicas; returns each `Batch.losses`."""
 
     @abstractmethod
     def update(self, lr: float) -> float:
@@ -92,16 +92,16 @@ class Engine(ABC):
             {"params": [tensor for tensor, dims in parameters if dims <= 1], "weight_decay": 0.0},
         ]
         groups = [group for group in groups if group["params"]] or groups
-        return torch.optim.AdamW(groups, optim.lr, (0.9, 0.999), 1e-8, fused=is_fused or None)
+        return torch.optim.AdamW(groups, optim.lr, (optim.betas[0], optim.betas[1]), optim.eps, fused=is_fused or None)
 
-    def _total(self, losses: list[Tensor], shape: tuple[int, ...] = ()) -> Tensor:
-        total = sum(losses, torch.zeros(shape, dtype=torch.float64, device=self.ranks.device))
+    def _total(self, losses: list[Tensor], batches: Sequence[MicroBatch]) -> NDArray[np.float64]:
+        total = sum(losses, torch.zeros(batches[0].step_sequences, dtype=torch.float64, device=self.ranks.device))
         if total.is_cuda:
             torch.cuda.synchronize()  # reading the total would wait for this anyway
         started = time.perf_counter()
         value = self.ranks.sum(total).cpu() / self.layout.tensor
         self.waited_seconds = time.perf_counter() - started
-        return value
+        return value.numpy()
 
 
 class NotFiniteError(RunError):

@@ -32,9 +32,9 @@ class DdpEngine(NativeEngine):
         losses = []
         for number, batch in enumerate(batches, 1):
             with self.wrapper.no_sync() if self.wrapper and number < len(batches) else nullcontext():
-                loss = (self.wrapper or self.model)(Batch(batch, self.ranks.device))
+                loss = (self.wrapper or self.model)(own := Batch(batch, self.ranks.device))
                 (loss * (scale * self.ranks.size)).backward()  # DDP takes the mean over ranks
-            losses.append(loss.detach())
+            losses.append(own.losses)
         return losses
 
     def clear_gradients(self) -> None:

@@ -2,17 +2,19 @@
 
 import json
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 
-from shardwise.data.store import NO_LABEL
 from shardwise.evaluation.intervals import Values, change_in_share, mean_of, share_of
 from shardwise.evaluation.metrics import Metric
 from shardwise.evaluation.questions import Reply
 from shardwise.evaluation.scores import SCORES, Comparison, Score
 from shardwise.evaluation.task import Subject, Task
 from shardwise.files import write_atomically, write_csv
+from shardwise.objectives import create_objective
+from shardwise.objectives.base import Measure, measure
 from shardwise.run.metrics import Line
 
 
@@ -34,13 +36,12 @@ class Marker:
         """Also writes it, with the predictions, into the tuned model's folder."""
         task, subjects = self._task, [Subject(), *([tuned] if tuned else [])]
         store, folder = task.store, task.folder / subjects[-1].name
-        labels = np.array([sum((each.labels[1:] != NO_LABEL).sum() for each in store[at]) for at in range(len(store))])
-        sums = [
-            np.array([losses[at] for at in range(len(store))]) for losses in (task.done(s).losses for s in subjects)
-        ]
+        measured = self._measures(subjects)
         result = Comparison(step=tuned and tuned.step, sets=list(store.sets()), scores=[])
-        for name, at in [(None, list(range(len(store)))), *store.sets().items()]:
-            result.scores.append(_score("loss", name, [each[at] for each in sums], labels[at], is_share=False))
+        for key, (name, at) in product(measured[0], [(None, list(range(len(store)))), *store.sets().items()]):
+            if at := [index for index in at if measured[0][key].sizes[index]]:
+                values = [each[key].values[at] for each in measured]
+                result.scores.append(_score(key, name, values, measured[0][key].sizes[at], is_share=False))
         if self._metric:
             marks = [self._marked(subject) for subject in subjects]
             is_share = bool(np.isin(marks, (0, 1)).all())
@@ -51,6 +52,14 @@ class Marker:
             result.notes = list(self._notes(subjects))
         write_atomically(folder / SCORES, result.model_dump_json(indent=2) + "\n")
         return result
+
+    def _measures(self, subjects: list[Subject]) -> list[dict[str, Measure]]:
+        """The first is the base, and so the reference."""
+        dataset, objective = self._task.dataset, create_objective(self._task.objective)
+        done = (self._task.done(subject).losses for subject in subjects)
+        scored = [np.concatenate([losses[at] for at in range(len(dataset))]) for losses in done]
+        dataset.reference = scored[0] if dataset.objective.has_reference else None
+        return [measure(objective, dataset, each) for each in scored]
 
     def _replies(self, subject: Subject) -> list[Reply]:
         replies = self._task.done(subject).replies

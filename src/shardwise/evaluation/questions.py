@@ -12,14 +12,14 @@ import numpy as np
 from pydantic import BaseModel
 
 from shardwise.config import Config
-from shardwise.data.model_files import has_tokenizer, load_tokenizer
 from shardwise.data.prepare import held_out_sources, prepare_held_out
 from shardwise.data.rows import Notes, counted
-from shardwise.data.store import NO_LABEL, TokenSequence, TokenStore
+from shardwise.data.store import IS_GOOD, IS_PAIR, NO_LABEL, TokenSequence, TokenStore
 from shardwise.data.template import Template, stable_template
 from shardwise.data.thoughts import Thoughts
 from shardwise.errors import UserError
 from shardwise.evaluation.metrics import Metric, MetricError
+from shardwise.stored.tokenizer import has_tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ def make_questions(config: Config, store: TokenStore, tokenizer: Path, end_ids: 
     rows = _rows(config, {store.origin(index) for index, _ in chosen}) if metric.is_users else {}
     items = []
     for index, name in sorted(chosen):
-        tokens, span, where = store[index][-1].tokens.tolist(), spans[index], store.origin(index)
+        tokens, span, where = _answered(store, index).tokens.tolist(), spans[index], store.origin(index)
         prompt = tokens[: span.start]
         texts = {"prompt": read.tokenizer.decode(prompt), "reference": read(tokens[span]).text}
         place = where or f"held-out example {index + 1}"
@@ -122,8 +122,8 @@ def _read_again(config: Config, store: TokenStore) -> TokenStore:
 
 def _last_replies(store: TokenStore, max_length: int, end_ids: list[int]) -> dict[int, slice]:
     spans, truncated = {}, 0
-    for index in range(len(store)):
-        sequence = store[index][-1]
+    for index in (index for index in range(len(store)) if store.numbers(index).get(IS_GOOD, True)):
+        sequence = _answered(store, index)
         span = _last_labels(sequence)
         is_truncated = span.stop == max_length and sequence.tokens[-1] not in end_ids
         truncated += is_truncated and span.start > 1
@@ -132,6 +132,11 @@ def _last_replies(store: TokenStore, max_length: int, end_ids: list[int]) -> dic
     if truncated:
         log.warning("Not asked, as data.max_length cuts the reply: %s.", counted(truncated, "held-out example"))
     return spans
+
+
+def _answered(store: TokenStore, index: int) -> TokenSequence:
+    """The sequence with the reply that an answer is compared with: of a pair, the chosen one."""
+    return store[index][0 if IS_PAIR in store.numbers(index) else -1]
 
 
 def _last_labels(sequence: TokenSequence) -> slice:
@@ -143,7 +148,7 @@ def _in_turn(store: TokenStore, spans: dict[int, slice]) -> Iterator[tuple[int, 
     """From each set in turn, and shuffled, since files are often sorted. A larger sample begins with the same ones."""
     by_set = []
     for name, examples in store.sets().items():
-        once = {(store.origin(at) or at, store[at][-1].tokens.tobytes()): at for at in examples if at in spans}
+        once = {(store.origin(at) or at, _answered(store, at).tokens.tobytes()): at for at in examples if at in spans}
         by_set.append([(int(at), name) for at in np.random.RandomState(0).permutation(list(once.values()))])
     return filter(None, chain.from_iterable(zip_longest(*by_set)))
 

@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from shardwise.checkpoint.format import Checkpoint
-from shardwise.checkpoint.huggingface import read_weights
+from shardwise.checkpoint.reader import read_weights
 from shardwise.config import Config
 from shardwise.engines.ranks import Ranks
 from shardwise.errors import RunError, UserError, first_line, is_out_of_memory
@@ -46,6 +46,7 @@ class Scorer:
         self._config, self._ranks, self._task, self._between_rounds = config, ranks, task, between_rounds
         self._blueprint, self._stored = read_model(config, task.base, task.skeleton)
         self._model: Any = None
+        self._dataset = task.dataset
         self._holders: Sequence[int] = ()  # the ranks with a copy
         self._spare_bytes = 0.0
         self._logged_at = 0.0
@@ -69,7 +70,9 @@ class Scorer:
     def _load(self, subject: Subject) -> None:
         """A model that is too large for one device takes its neighbours', whose ranks then only wait."""
         config, ranks, method = self._config, self._ranks, self._config.method
-        with_adapters = method.adapters and (bool(subject.weights) or method.spec.quantised)
+        if self._task.is_of_adapter:
+            config = config.replace({"model.adapter": None})
+        with_adapters = method.adapters and bool(subject.weights or method.spec.quantised or config.model.adapter)
         model = empty_for_inference(self._blueprint, with_adapters)
         _free_memory()
         ranks.maximum(0)  # so that all have freed theirs
@@ -85,7 +88,7 @@ class Scorer:
             room = Room([(device, _WEIGHTS_SHARE * free) for device in devices], _WEIGHTS_SHARE * on_host * each)
             source: Any = subject.weights
             source = Checkpoint(source) if source and (source / "manifest.json").is_file() else source
-            weights = read_weights(config, self._blueprint.architecture, self._stored, source)
+            weights = read_weights(config, self._stored, source)
             self._model = model
             return load_for_inference(model, self._blueprint, weights, room)
 
@@ -107,8 +110,8 @@ class Scorer:
         return max(0, min(stated - torch.cuda.memory_allocated(device), torch.cuda.mem_get_info(device)[0])), on_host
 
     def _loss_batches(self, examples: list[int]) -> list[list[int]]:
-        store, most = self._task.store, _LOSS_TOKENS[self._ranks.device.type]
-        sizes = {at: sum(len(sequence.tokens) for sequence in store[at]) for at in examples}
+        most = _LOSS_TOKENS[self._ranks.device.type]
+        sizes = {at: sum(len(sequence.tokens) for sequence in self._dataset[at].scored) for at in examples}
         return list(_batches(examples, sizes.__getitem__, lambda length: most // length))
 
     def _prompt_batches(self, questions: list[Question]) -> list[list[Question]]:
@@ -135,12 +138,12 @@ class Scorer:
         return min(most, model.positions - prompt_length) if model.has_position_table and model.positions else most
 
     def _losses(self, examples: list[int]) -> Work:
-        store = self._task.store
-        sequences = store.sequences(examples)
+        items = self._dataset.items(examples)
+        sequences = [sequence for item in items for sequence in item.scored]
         alone = self._blueprint.architecture.length_dependent_rope
         groups = [[sequence] for sequence in sequences] if alone else [sequences]
         losses = iter([loss for group in groups for loss in summed_losses(self._model, group)])
-        return Work(losses={at: sum(next(losses) for _ in store[at]) for at in examples})
+        return Work(losses={item.index: [next(losses) for _ in item.scored] for item in items})
 
     def _answers(self, questions: list[Question]) -> Work:
         assert self._task.questions

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from shardwise.config.schema.evaluation import is_loss
 from shardwise.run.folder import RunFolder
+from shardwise.spec.tables import LOGPROBS
 
 SCORES = "scores.json"
 
@@ -18,7 +19,7 @@ class Estimate(NamedTuple):
 
 
 class Score(BaseModel):
-    name: str  # `loss`, or the metric's
+    name: str  # `loss`, another of the objective's measures, or the metric
     set: str | None  # None for all together
     count: int  # of examples
     is_share: bool = False  # each is right or wrong
@@ -28,7 +29,7 @@ class Score(BaseModel):
 
     @property
     def verdict(self) -> str:
-        if not (self.change and self.change.interval):
+        if not (self.change and self.change.interval) or self.name in LOGPROBS:
             return ""
         low, high = self.change.interval
         return "within noise" if low <= 0 <= high else "better" if (high < 0) == is_loss(self.name) else "worse"

@@ -1,12 +1,13 @@
 """What is to be scored, and what each model has done of it so far.
 
-evaluations/HASH/       one for each base, held-out data, precision and longest answer
+evaluations/HASH/       one for each base, held-out data, objective, precision and longest answer
   base/, step-N/        progress.jsonl; and a comparison's scores.json, predictions.jsonl and predictions.csv
 """
 
 import hashlib
 import json
 import shutil
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -14,11 +15,13 @@ from typing import Self
 from pydantic import BaseModel
 
 from shardwise.config import Config
+from shardwise.config.schema.objective import ObjectiveSettings
+from shardwise.data.dataset import Dataset
 from shardwise.data.store import TokenStore
 from shardwise.evaluation.questions import Question, Questions, Reply
 from shardwise.files import new_lines
 from shardwise.run.folder import RunFolder
-from shardwise.spec.tables import PRECISIONS
+from shardwise.run.identity import starting_point
 
 
 class Subject(BaseModel):
@@ -36,7 +39,7 @@ class Subject(BaseModel):
 class Work(BaseModel):
     """A line of progress.jsonl."""
 
-    losses: dict[int, float] = {}  # summed, by example
+    losses: dict[int, list[float]] = {}  # by example, of each sequence that it has scored
     replies: dict[str, Reply] = {}  # by the question's key
 
 
@@ -47,26 +50,34 @@ class Task(BaseModel):
     tokenizer: Path
     held_out: Path
     questions: Questions | None
+    objective: ObjectiveSettings = ObjectiveSettings()
+    max_length: int = 0
+    is_of_adapter: bool = False  # then its base is the model without it
 
     @classmethod
     def of(
         cls,
         config: Config,
-        base: tuple[Path, str],
+        base: tuple[Path, Mapping[str, str]],
         store: TokenStore,
         questions: Questions | None,
         tokenizer: Path,
         skeleton: Path | None = None,
     ) -> Self:
-        """`base` has the model's fingerprint. A metric is no part of the name, so a new one reuses the answers."""
-        precision, limits = (
-            PRECISIONS[config.compute.precision].compute,
-            questions and questions.model_dump(exclude={"items"}),
+        """`base` has the model's fingerprints. A metric is no part of the name, so a new one reuses the answers."""
+        limits, data = questions and questions.model_dump(exclude={"items"}), Dataset.held_out(config, store)
+        objective = config.objective.model_dump(exclude={"name"} if config.objective.file else None)
+        said = json.dumps(
+            [starting_point(config, base[1]), data.fingerprint(), limits, objective, base[1].get("objective")]
         )
-        said = json.dumps([base[1], config.method.spec.quantised, precision, store.fingerprint(), limits])
         folder = RunFolder.of(config).evaluations / hashlib.sha256(said.encode()).hexdigest()[:8]
         places = {"base": base[0], "skeleton": skeleton, "tokenizer": tokenizer, "held_out": store.folder}
-        return cls.model_validate({"folder": folder, "questions": questions, **places})
+        scoring = {"objective": config.objective, "max_length": config.data.max_length}
+        return cls.model_validate({"folder": folder, "questions": questions, **places, **scoring})
+
+    @property
+    def dataset(self) -> Dataset:
+        return Dataset(self.store, self.objective.spec, self.max_length)
 
     @property
     def store(self) -> TokenStore:

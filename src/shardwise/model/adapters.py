@@ -15,9 +15,13 @@ from shardwise.spec.architecture import Architecture, Projection
 from shardwise.spec.tables import MethodSettings
 
 
-def lora_config(config: Config, architecture: Architecture, stock: nn.Module, experts: bool = True) -> Any:
-    """peft finds its targets by the ends of their paths, so each is as short as it can be without catching another."""
+def lora_config(config: Config, architecture: Architecture, stock: nn.Module, whole: bool = True) -> Any:
+    """peft finds its targets by the ends of their paths, so each is as short as it can be without catching another.
+
+    Unless it is `whole`, it leaves the experts and the tables to us.
+    """
     from peft import LoraConfig
+    from peft.utils.constants import DUMMY_TARGET_MODULES
 
     method = config.method
     matrices = {each for kind in architecture.kinds for each in kind.adapted_experts(method)}
@@ -28,13 +32,19 @@ def lora_config(config: Config, architecture: Architecture, stock: nn.Module, ex
     taken |= {each.name for each in adapted.values() if each.block == "mlp" and architecture.has_experts}
     targets = list(dict.fromkeys(each.path if each.name in taken else each.name for each in adapted.values()))
     ends = tuple(f".{target}" for target in targets)
+    trained = architecture.trained_tables(method) if whole else {}
+    tables = {
+        name.split(".")[-2] for name in (*trained, *architecture.ties) if architecture.ties.get(name, name) in trained
+    }
     return LoraConfig(
         r=method.rank,
         lora_alpha=method.lora_alpha,
         lora_dropout=method.dropout,
-        target_modules=targets,
+        target_modules=targets or (DUMMY_TARGET_MODULES if tables and not matrices else []),
         exclude_modules=[path for path in others if path.endswith(ends)] or None,
-        target_parameters=sorted({each.path for each in matrices}) if experts and matrices else None,
+        target_parameters=sorted({each.path for each in matrices}) if whole and matrices else None,
+        modules_to_save=sorted(tables) or None,
+        ensure_weight_tying=bool(tables) and architecture.tied,
         fan_in_fan_out=any(each.is_transposed for each in adapted.values()),
         task_type="CAUSAL_LM",
         base_model_name_or_path=config.model.name,
@@ -80,6 +90,7 @@ def add_adapters(model: Any, blueprint: Blueprint) -> None:
         for matrix in layer.adapted_experts(method):
             owner = model.get_submodule(f"{path}.{matrix.path}".rpartition(".")[0])
             _adapt_experts(owner, matrix, method.rank * layer.experts, method.lora_alpha / method.rank)
+    _train_tables(model, blueprint)
     for module in model.modules():
         if isinstance(module, LoraLayer):
             module.cast_input_dtype_enabled = False  # autocast would only cast it back
@@ -87,6 +98,15 @@ def add_adapters(model: Any, blueprint: Blueprint) -> None:
                 fuse_adapter(module)
     if blueprint.config.method.spec.quantised:
         _quantise_linears(model, blueprint)
+
+
+def _train_tables(model: Any, blueprint: Blueprint) -> None:
+    architecture, dtype = blueprint.architecture, blueprint.compute_dtype
+    trained = architecture.trained_tables(blueprint.config.method)
+    for name in (*trained, *(second for second, first in architecture.ties.items() if first in trained)):
+        model.get_parameter(name).requires_grad_(True)
+    if architecture.paths.embedding_weight in trained:  # its master weights are wider than the frozen layers'
+        model.get_submodule(architecture.paths.embedding).register_forward_hook(lambda _, __, rows: rows.to(dtype))
 
 
 def _adapt_experts(experts: nn.Module, matrix: Projection, rank: int, scale: float) -> None:

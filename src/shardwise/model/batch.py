@@ -1,5 +1,6 @@
 """A micro-batch on the device."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -31,6 +32,23 @@ class Batch:
         self.key_lengths = [int(end - start) for start, end in pairwise(key_bounds)]
         # All rows, the longest query and the longest key, as a shape: the compiler takes an int for a constant.
         self.sizes = torch.empty(sum(self.query_lengths), max(self.query_lengths), max(self.key_lengths), 0)
+        self._late_weights = packed.late_weights
+        self.losses = torch.empty(0)  # `by_sequence`, once the head has run
+
+    def by_sequence(self, label_losses: Tensor) -> Tensor:
+        """A sum for each of the step's sequences."""
+        sums = label_losses.new_zeros(self.step_sequences, dtype=torch.float64)
+        return sums.index_add_(0, self.label_sequences, label_losses.double())
+
+    @property
+    def weights(self) -> Tensor | Callable[[Tensor], Tensor]:
+        """Of the labels, for the head."""
+        return self._weights_from if self._late_weights else self.label_weights
+
+    def _weights_from(self, label_losses: Tensor) -> Tensor:
+        assert self._late_weights
+        weights = torch.from_numpy(self._late_weights(self.by_sequence(label_losses).cpu().numpy()))
+        return self.label_weights * weights.to(self.label_weights)[self.label_sequences]
 
 
 def take_rows(tensor: Tensor, rows: Tensor) -> Tensor:

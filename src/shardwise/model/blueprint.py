@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 from shardwise.config import Config
 from shardwise.model.attention import ATTENTION
 from shardwise.model.quantised import FourBit
-from shardwise.model.stock import use_attention, use_eager_experts
+from shardwise.model.stock import text_config, use_attention, use_eager_experts, without_noise
 from shardwise.planner.limits import layout_of
 from shardwise.spec.architecture import Architecture
 from shardwise.spec.layout import Layout
@@ -38,6 +38,8 @@ class Blueprint:
         use_attention(stock_config, model.stock_attention if model.packing == "single" else ATTENTION)
         if any((each.inputs | each.outputs) % 8 for kind in model.kinds for each in kind.expert_matrices):
             use_eager_experts(stock_config)  # grouped products want rows of whole 16 bytes
+        if not self.config.objective.spec.is_supervised:  # noise would blur the log-probabilities that it compares
+            text_config(stock_config).update(without_noise(text_config(stock_config).to_dict()))
         return stock_config
 
     @property

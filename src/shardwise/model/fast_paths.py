@@ -58,7 +58,7 @@ def find_faults(blueprint: Blueprint, device: torch.device) -> dict[str, str | N
     if layout.fused_loss:
         check("fused_loss", partial(_loss_results, {"fused_loss"}, dtype, device))
     # On a CPU, torch has no 16-bit product with an fp32 result, and oneDNN none that adds to one.
-    if layout.fused_loss and not faults["fused_loss"] and device.type == "cuda" and not config.method.adapters:
+    if layout.fused_loss and not faults["fused_loss"] and device.type == "cuda" and model.trains_head(config.method):
         check("fused_head_gradient", partial(_loss_results, {"fused_loss", "fused_head_gradient"}, dtype, device))
     if layout.fused_optimizer:
         where = torch.device("cpu") if layout.offloads else device
@@ -132,13 +132,15 @@ def _dequantise_results(forms: list[FourBit], device: torch.device, dtype: torch
 
 
 def _loss_results(fast_paths: set[str], dtype: torch.dtype, device: torch.device, fast: bool) -> Results:
-    """Of two chunks, with a bias, a scale and a cap."""
+    """Of two chunks, with a bias, a scale and a cap, and with weights that come early and late."""
     labels = torch.arange(loss.LOSS_CHUNK_LABELS + 3, device=device) % (_ROWS + 1)
     hidden, weight, bias = _random(device, dtype, (len(labels), _WIDTH), (_ROWS, _WIDTH), (_ROWS,))
     head = loss.LossHead(nn.Parameter(weight / _WIDTH**0.5), dtype, fast_paths if fast else (), nn.Parameter(bias))
     head.bend = Bend(scale=0.75, cap=3.0)
     weights = (labels < _ROWS) * (1 + labels % 2.0)
-    return _with_gradients(head(hidden, labels.where(labels < _ROWS, NO_LABEL), weights), [hidden, *head.parameters()])
+    labels = labels.where(labels < _ROWS, NO_LABEL)
+    early, late = (head(hidden, labels, each)[0] for each in (weights, lambda losses: weights * losses.tanh()))
+    return _with_gradients(early + late, [hidden, *head.parameters()])
 
 
 def _optimizer_results(device: torch.device, dtype: torch.dtype, fast: bool) -> Results:

@@ -1,50 +1,38 @@
 """Talking to a base or tuned model: the stock model, with the weights as training reads them."""
 
 from collections.abc import Callable, Sequence
+from math import inf
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import GenerationConfig, TextStreamer
 
-from shardwise.config.schema.learning import Model
-from shardwise.data.model_files import load_tokenizer
+from shardwise.config import Config
 from shardwise.data.template import prompt_ids
-from shardwise.model.stock import read_stock_config, stock_class, use_attention
-from shardwise.model.weights import ModelWeights
-from shardwise.stored.describe import folder_architecture
+from shardwise.model.build import read_model
+from shardwise.model.inference import Room, empty_for_inference, load_for_inference
+from shardwise.model.weights import Weights
+from shardwise.spec.layout import Layout
+from shardwise.spec.tables import PRECISIONS
+from shardwise.stored.tokenizer import load_tokenizer
+
+_WEIGHTS_SHARE = 0.85  # of a GPU's free memory; one conversation needs little
 
 
 class TextGenerator:
-    """`skeleton` holds the tokenizer and the generation config that the run trained for."""
+    """The model that a run starts from, or one that it has exported. `skeleton` is the run's."""
 
-    def __init__(
-        self, model: Model, weights: Path, skeleton: Path, adapter: Path | None = None, qlora: bool = False
-    ) -> None:
+    def __init__(self, config: Config, base: Path, skeleton: Path, export: Path | None = None) -> None:
+        """A whole model's export is its own `base`."""
         self.tokenizer, self._generation = load_tokenizer(skeleton), GenerationConfig.from_pretrained(skeleton)
-        architecture = folder_architecture(weights, model, skeleton if adapter else None)
-        stock_config = read_stock_config(weights, model.trust_remote_code, architecture)
-        use_attention(stock_config, architecture.stock_attention)
-        on_gpu, stored = torch.cuda.is_available(), ModelWeights(weights, architecture, model.trust_remote_code)
-        dtype = (stock_config.dtype or torch.bfloat16) if on_gpu else torch.float32
-        trained = architecture.parameter_shapes
-        state = {name: stored.frozen(name, shape, dtype, qlora) for name, shape in trained.items()}
-        for name, source in stored.names.sources.items():  # buffers and towers
-            if name not in trained and name not in architecture.ties:
-                state[name] = stored.get(name, source.shapes[name])
-        self.model = stock_class(stock_config).from_pretrained(
-            None,
-            config=stock_config,
-            state_dict=state,
-            dtype=dtype,
-            device_map="auto" if on_gpu else None,
-            use_kernels=False,  # on a GPU it would fetch them from the Hub
-        )
-        self.model.generation_config = GenerationConfig()  # its values would fill in whatever `reply` leaves unset
-        if adapter:
-            from peft import PeftModel
-
-            self.model = PeftModel.from_pretrained(self.model, adapter)
+        gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+        precision = PRECISIONS["bf16" if gpus and config.compute.precision != "fp32" else "fp32"]
+        blueprint, stored = read_model(config.with_layout(Layout(precision=precision)), base, skeleton)
+        self.model = empty_for_inference(blueprint, config.method.adapters and bool(export or config.model.adapter))
+        room = [(gpu, _WEIGHTS_SHARE * torch.cuda.mem_get_info(gpu)[0]) for gpu in gpus] or [(torch.device("cpu"), inf)]
+        weights = Weights.exported(config, stored, export) if export else Weights.at_start(config, stored)
+        load_for_inference(self.model, blueprint, weights, Room(room, host=inf))
 
     def reply(
         self,

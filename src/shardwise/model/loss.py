@@ -16,6 +16,8 @@ from shardwise.spec.tables import LOSS_CHUNK_LABELS
 # From logits, each row's target column or -1, and what turns this rank's log-sums into the whole vocabulary's.
 # It gives those log-sums and the logits' gradient, and may overwrite the logits.
 Softmax = Callable[[Tensor, Tensor, Callable[[Tensor], Tensor]], tuple[Tensor, Tensor]]
+# Each label's, or what gives them once the labels' losses are known. A missing label has weight 0.
+LabelWeights = Tensor | Callable[[Tensor], Tensor]
 
 
 class LossHead(nn.Module):
@@ -39,8 +41,8 @@ class LossHead(nn.Module):
         self.group: dist.ProcessGroup | None = None
         self.first_token = 0
 
-    def forward(self, hidden: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-        """The weighted sum of the labels' losses; without gradients, each one's. A missing label has weight 0."""
+    def forward(self, hidden: Tensor, labels: Tensor, weights: LabelWeights) -> tuple[Tensor, Tensor]:
+        """The weighted sum of the labels' losses, and each one's own."""
         if not self.fused and self.group is None:
             return weighted_losses((self.bend or Bend())(linear(hidden, self.weight, self.bias)), labels, weights)
         with torch.autocast(hidden.device.type, enabled=False):
@@ -60,14 +62,18 @@ class LossHead(nn.Module):
         return torch.addmm(total, left, right, out=total, **widened)
 
 
-def weighted_losses(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+def weighted_losses(logits: Tensor, labels: Tensor, weights: LabelWeights) -> tuple[Tensor, Tensor]:
     """The plain computation of what `LossHead` returns."""
-    losses = cross_entropy(logits.float(), labels, ignore_index=NO_LABEL, reduction="none") * weights
-    return losses.sum() if torch.is_grad_enabled() else losses
+    losses = cross_entropy(logits.float(), labels, ignore_index=NO_LABEL, reduction="none")
+    return (losses * (weights(losses.detach()) if callable(weights) else weights)).sum(), losses.detach()
 
 
 class _ChunkedLoss(torch.autograd.Function):
-    """Takes the gradients while a chunk's logits are at hand, so that logits are neither kept nor recomputed."""
+    """Takes the gradients while a chunk's logits are at hand, so that logits are not kept.
+
+    Only a trained head needs a label's weight for that. Where the weights come late, it computes the logits of all
+    chunks but the last again.
+    """
 
     @staticmethod
     def forward(
@@ -76,35 +82,53 @@ class _ChunkedLoss(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         labels: Tensor,
-        weights: Tensor,
+        weights: LabelWeights,
         head: LossHead,
         training: bool,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         wants_hidden, wants_weight, wants_bias = (training and wanted for wanted in ctx.needs_input_grad[:3])
         weight = weight.to(hidden.dtype)
-        weighted, hidden_grads, weight_grad, bias_grads = [], [], None, []
-        chunks = -(-len(labels) // LOSS_CHUNK_LABELS) if head.fused else 1
-        for rows, targets, shares in zip(
-            hidden.chunk(chunks), labels.chunk(chunks), weights.chunk(chunks), strict=True
-        ):
-            by_row = shares.to(rows.dtype)[:, None]
-            losses, logit_grad = _bent_cross_entropy(head.product(rows, weight), bias, targets, head)
-            weighted.append(losses * shares)
-            if wants_hidden:
-                hidden_grads.append(head.product(logit_grad, weight.T) * by_row)
+        size = -(-len(labels) // (-(-len(labels) // LOSS_CHUNK_LABELS) if head.fused else 1))
+        chunks = [slice(start, start + size) for start in range(0, len(labels), size)]
+        losses, hidden_grads, bias_grads, postponed = [], [], [], []
+        weight_grad = None
+
+        def entropy(chunk: slice) -> tuple[Tensor, Tensor]:
+            own, logit_grad = _bent_cross_entropy(head.product(hidden[chunk], weight), bias, labels[chunk], head)
+            return own.where(labels[chunk] != NO_LABEL, 0), logit_grad
+
+        def learn(chunk: slice, logit_grad: Tensor, shares: Tensor) -> None:
+            nonlocal weight_grad
+            by_row = shares[chunk, None].to(hidden.dtype)
             if wants_weight:
-                weight_grad = head.add_product(weight_grad, logit_grad.T, rows * by_row)
+                weight_grad = head.add_product(weight_grad, logit_grad.T, hidden[chunk] * by_row)
             if wants_bias:
                 bias_grads.append((logit_grad * by_row).sum(0, dtype=torch.float32))
+
+        for chunk in chunks:
+            own, logit_grad = entropy(chunk)
+            losses.append(own)
+            if wants_hidden:
+                hidden_grads.append(head.product(logit_grad, weight.T))
+            if callable(weights) and chunk is chunks[-1]:
+                weights = weights(torch.cat(losses))
+            if callable(weights):
+                postponed.append(chunk)
+            else:
+                learn(chunk, logit_grad, weights)
             del logit_grad
-        bias_grad = torch.stack(bias_grads).sum(0) if wants_bias else None
-        ctx.grads = torch.cat(hidden_grads) if wants_hidden else None, weight_grad, bias_grad
+        assert not callable(weights)
+        for chunk in postponed if wants_weight or wants_bias else ():
+            learn(chunk, entropy(chunk)[1], weights)
+        hidden_grad = torch.cat(hidden_grads).mul_(weights[:, None]) if wants_hidden else None
+        ctx.grads = hidden_grad, weight_grad, torch.stack(bias_grads).sum(0) if wants_bias else None
         if wants_hidden and head.group:
             dist.all_reduce(ctx.grads[0], group=head.group)
-        return torch.cat(weighted).sum() if training else torch.cat(weighted)
+        ctx.mark_non_differentiable(each := torch.cat(losses))
+        return (each * weights).sum(), each
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None
         return *(None if grad is None else grad.mul_(scale) for grad in grads), None, None, None, None
 

@@ -50,7 +50,7 @@ class PackedModel(nn.Module):
         self.tie()
 
     def forward(self, batch: Batch, hidden: Tensor | None = None) -> Tensor:
-        """The weighted sum of the labels' losses; without gradients, that of each of the step's sequences.
+        """The weighted sum of the labels' losses; without gradients, `batch.losses`, which is set either way.
 
         A pipeline stage takes or returns hidden states instead.
         """
@@ -58,16 +58,16 @@ class PackedModel(nn.Module):
         with torch.autocast(batch.tokens.device.type, self.compute_dtype, self.autocast, cache_enabled=False):
             output = self._run_stock(batch, hidden, {"output_router_logits": True} if balances else {})
             if not self.architecture.has_plain_head:
-                loss = weighted_losses(output.logits.squeeze(0)[batch.label_rows], batch.labels, batch.label_weights)
+                loss, each = weighted_losses(output.logits.squeeze(0)[batch.label_rows], batch.labels, batch.weights)
             elif self.lm_head is None:
                 return self.part("head").take()
             else:
                 self.lm_head.bend = self.lm_head.bend or self.part("head").bend_of(output.logits)
                 rows = take_rows(self.part("head").take().squeeze(0), batch.label_rows)
-                loss = self.lm_head(rows, batch.labels, batch.label_weights)
+                loss, each = self.lm_head(rows, batch.labels, batch.weights)
+        batch.losses = batch.by_sequence(each)
         if not torch.is_grad_enabled():
-            sums = loss.new_zeros(batch.step_sequences, dtype=torch.float64)
-            return sums.index_add_(0, batch.label_sequences, loss.double())
+            return batch.losses
         if balances:  # zero in value, so that the reported loss stays the cross-entropy
             return loss + (output.aux_loss - output.aux_loss.detach()) * self.balancing_loss * (batch.labels >= 0).sum()
         return loss

@@ -1,5 +1,7 @@
 """The stock model of a config, as transformers builds it."""
 
+import copy
+import re
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -13,12 +15,17 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, 
 
 from shardwise.private import unsaved_buffers
 from shardwise.spec.architecture import Architecture
+from shardwise.stored.changes import changed
 from shardwise.stored.quantisation import CONFIG_KEYS
+from shardwise.stored.tensors import read_model_json
 
 
 def read_stock_config(folder: Path, trust: bool = False, architecture: Architecture | None = None) -> PreTrainedConfig:
-    """`architecture` says whether the head is tied."""
+    """`architecture` says whether the head is tied, and what a run changes."""
     stock_config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+    if architecture and architecture.config_changes:
+        settings = changed(read_model_json(folder / "config.json"), architecture.config_changes)
+        stock_config = type(stock_config).from_dict(copy.deepcopy(settings))
     stock_config.trusted_code = str(folder) if trust else None
     if text_config(stock_config) is not stock_config:
         stock_config.text_config.dtype = None  # the wrapper would build its buffers in that one
@@ -45,6 +52,12 @@ def use_attention(stock_config: PreTrainedConfig, name: str) -> None:
 
 def use_eager_experts(stock_config: PreTrainedConfig) -> None:
     stock_config._experts_implementation = "eager"
+
+
+def without_noise(settings: dict[str, Any]) -> dict[str, Any]:
+    """The changes to a config that turn off dropout and the like."""
+    rates = {key: value for key, value in settings.items() if type(value) is float and 0 < value < 1}
+    return {key: 0.0 for key in rates if re.search(r"drop|jitter|noise", key)}
 
 
 def stock_class(stock_config: PreTrainedConfig) -> Any:

@@ -1,16 +1,20 @@
-"""Where each parameter's first value comes from: a checkpoint, the base model, or an adapter's initialisation."""
+"""Where each parameter's first value comes from: a checkpoint, the base model, an adapter, or an initialisation."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from shardwise.config import Config
 from shardwise.errors import UserError
 from shardwise.model.adapters import initial_adapter
 from shardwise.model.names import Source, StoredNames
 from shardwise.model.quantised import NF4, Blocks, FourBit, dequantise, from_mxfp4, quantise, scaled
 from shardwise.model.stock import empty_model, read_stock_config, saved_buffers
+from shardwise.model.stored_adapter import StoredAdapter
 from shardwise.model.tensorfiles import TensorFiles, is_finite
 from shardwise.spec.architecture import Architecture, Shapes
 from shardwise.stored.check import check_tensors
@@ -24,17 +28,21 @@ from shardwise.stored.quantisation import (
     unpacked_shapes,
 )
 from shardwise.stored.tensors import read_model_json, weight_files
+from shardwise.stored.tokenizer import vocabulary_size
 
 _CPU = torch.device("cpu")
+_SUMMED_ROWS = 4096  # at once, since they are widened
 
 
 class ModelWeights:
     """The parameters in a Hugging Face folder, however they are stored."""
 
     def __init__(self, folder: Path, architecture: Architecture, trust: bool = False) -> None:
-        self._folder, self._files, self._architecture = folder, TensorFiles(weight_files(folder)), architecture
+        self._folder, self._files, self.architecture = folder, TensorFiles(weight_files(folder)), architecture
         self._scheme = read_scheme(read_model_json(folder / "config.json"), str(folder))
         self.stock = empty_model(read_stock_config(folder, trust, architecture))
+        is_resized = "vocab_size" in architecture.config_changes
+        self._as_stored = architecture.with_vocab(vocabulary_size(folder) or 0) if is_resized else architecture
         self.names = StoredNames(self.stock, unpacked_shapes(self._files.stored))
         # By parameter, for a model that is stored in 4 bits.
         self.four_bit = {
@@ -46,7 +54,7 @@ class ModelWeights:
     def check(self) -> None:
         """Refuses files that are not the model's, from their headers."""
         buffers, needed, wrong = self._text_buffers(), Shapes(), Shapes()
-        for name, shape in (self._architecture.parameter_shapes | buffers).items():
+        for name, shape in (self._as_stored.parameter_shapes | buffers).items():
             source = self._source(name)
             if not source or shape not in (source.shapes.get(name), source.shapes.get(source.first)):
                 wrong[name] = shape
@@ -54,7 +62,7 @@ class ModelWeights:
                 needed |= {part: self.names.stored[part] for part in source.parts}
         placed = [part for source in self.names.sources.values() for part in source.parts]
         others = {*placed, *self.names.passed_over()}
-        check_tensors(self._folder, self._architecture, self._scheme, needed | self.names.as_saved(wrong), others)
+        check_tensors(self._folder, self.architecture, self._scheme, needed | self.names.as_saved(wrong), others)
         if wrong:
             raise self._lacks(next(iter(wrong)))
 
@@ -63,6 +71,8 @@ class ModelWeights:
             raise self._lacks(name)
         converted = self.names.convert(source, self.unpacked)
         value = converted.get(name, converted[source.first])
+        if tuple(value.shape) == self._as_stored.tables.get(name):
+            value = with_rows(value, shape[0])
         if (found := tuple(value.shape)) != shape and (found, shape) != ((), (1,)):
             raise UserError(f"The model in {self._folder} gives {name} the shape {found}, not {shape}.")
         return value.contiguous().view(shape)
@@ -77,7 +87,7 @@ class ModelWeights:
 
     def frozen(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, qlora: bool) -> Tensor:
         """As adapters were trained against it: rounded, or quantised."""
-        projection = self._architecture.projections.get(name.removesuffix(".weight"))
+        projection = self.architecture.projections.get(name.removesuffix(".weight"))
         if qlora and projection and projection.is_quantisable and not self.four_bit:
             return dequantise(self.blocks(name), shape, dtype)
         return self.get(name, shape).to(dtype)
@@ -109,11 +119,11 @@ class ModelWeights:
 
     def _source(self, name: str) -> Source | None:
         """Of a tied pair the files may hold either."""
-        names = [name, *(second for second, first in self._architecture.ties.items() if first == name)]
+        names = [name, *(second for second, first in self.architecture.ties.items() if first == name)]
         return next((self.names.sources[each] for each in names if each in self.names.sources), None)
 
     def _text_buffers(self) -> Shapes:
-        towers = tuple(f"{tower}." for tower in self._architecture.towers)
+        towers = tuple(f"{tower}." for tower in self.architecture.towers)
         names = [name for name in saved_buffers(self.stock) if not name.startswith(towers)]
         return {name: tuple(self.stock.get_buffer(name).shape) for name in names}
 
@@ -129,16 +139,55 @@ class ModelWeights:
         return UserError(f"The model in {self._folder} has no tensors that make {name}, which its config.json needs.")
 
 
+@dataclass(frozen=True)
 class Weights:
-    def __init__(self, base: ModelWeights, seed: int, trained: Mapping[str, Tensor] | None = None) -> None:
-        self._base, self._seed, self._trained = base, seed, trained or {}
+    base: ModelWeights
+    seed: int
+    trained: Mapping[str, Tensor] = field(default_factory=dict)
+    adapter: StoredAdapter | None = None
+    new_tokens: Sequence[int] = ()
+
+    @classmethod
+    def at_start(cls, config: Config, base: ModelWeights) -> Self:
+        """Of the model that a run starts from."""
+        model, folder = base.architecture, config.model.adapter
+        adapter = StoredAdapter(Path(folder), config.method, model, base.stock) if folder else None
+        return cls(base, config.train.seed, adapter=adapter, new_tokens=model.new_tokens)
+
+    @classmethod
+    def exported(cls, config: Config, base: ModelWeights, folder: Path) -> Self:
+        """Of a model or an adapter that a run has written."""
+        if config.method.adapters:
+            adapter = StoredAdapter(folder, config.method, base.architecture, base.stock)
+            return cls(base, config.train.seed, adapter=adapter)
+        return cls(ModelWeights(folder, base.architecture, config.model.trust_remote_code), config.train.seed)
 
     def get(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name in self._trained:
-            return self._trained[name]
+        if name in self.trained:
+            return self.trained[name]
         if ".lora_" in name:
-            return initial_adapter(name, shape, self._seed)
-        return self._base.get(name, shape)
+            fresh = initial_adapter(name, shape, self.seed)
+            return self.adapter.half(name, fresh) if self.adapter else fresh
+        value = self.base.get(name, shape)
+        value = self.adapter.applied(name, value) if self.adapter else value
+        if name not in self.base.architecture.tables:
+            return value
+        value = with_rows(value, shape[0])
+        if self.new_tokens:
+            value = value.clone()
+            value[list(self.new_tokens)] = _mean_row(value[: min(self.new_tokens)])
+        return value
 
     def blocks(self, name: str, share: range | None, device: torch.device) -> Blocks:
-        return self._base.blocks(name, share, device)
+        return self.base.blocks(name, share, device)
+
+
+def with_rows(table: Tensor, rows: int) -> Tensor:
+    """Cut to that many, or grown by its mean."""
+    if rows <= len(table):
+        return table[:rows]
+    return torch.cat([table, _mean_row(table).expand(rows - len(table), *table.shape[1:])])
+
+
+def _mean_row(table: Tensor) -> Tensor:
+    return (sum(part.double().sum(0) for part in table.split(_SUMMED_ROWS)) / torch.tensor(len(table))).to(table.dtype)

@@ -7,7 +7,7 @@ from typing import Any
 from shardwise.config import Config
 from shardwise.config.rules import conflict
 from shardwise.planner.candidate import Candidate
-from shardwise.planner.limits import divisors, layout_dependence, shares_prefixes
+from shardwise.planner.limits import divisors, keeps_examples_together, layout_dependence, shares_prefixes
 from shardwise.planner.search import any_fits
 from shardwise.planner.workload import Workload
 from shardwise.spec.architecture import Architecture
@@ -46,7 +46,7 @@ def summary(candidate: Candidate, steps: int | None) -> str:
     if candidate.placement.on_cpu:  # nothing tells how fast a CPU is
         return f"{line}."
     line += f", {candidate.tokens_per_s_per_device:,.0f} tokens/s a device"
-    return f"{line}, {format_estimate(steps * candidate.seconds)}." if steps else f"{line}."
+    return f"{line}, {format_estimate(candidate.run_seconds(steps))}." if steps else f"{line}."
 
 
 def packing(config: Config, model: Architecture) -> str:
@@ -60,6 +60,22 @@ def packing(config: Config, model: Architecture) -> str:
         return f"Sequences are packed, with shared prefixes: that way {twin}."
     cause = " and ".join(layout_dependence(config, model)) or "compute.share_prefixes=false"
     return f"Sequences are packed: that way {twin}. The run uses {cause}, so prefixes are not shared."
+
+
+def objective(config: Config, model: Architecture) -> list[str]:
+    """What it costs beside supervised fine-tuning."""
+    spec = config.objective.spec
+    if spec.is_supervised:
+        return []
+    together = keeps_examples_together(spec, model.packing != "single")
+    said = {
+        "An example's sequences stay in one micro-batch, even past compute.micro_tokens.": together,
+        "Each step takes one more forward pass, since an example's sequences cannot run together.": not together,
+        "Each step also scores its prompts with other replies, forward only.": spec.has_mismatches,
+        "The reference is scored once, before step 1, and the time includes that.": spec.has_reference,
+        "The model's dropout is turned off.": model.dropout,
+    }
+    return [" ".join(sentence for sentence, applies in said.items() if applies)]
 
 
 def caveats(model: Architecture) -> list[str]:
@@ -106,6 +122,7 @@ def limit(candidate: Candidate) -> str:
         "exchange": f"the exchange of activations between devices, which takes {share}",
         "bubble": f"the pipeline's bubble, which is {share}; more micro-batches in a step would shrink it",
         "offload": f"offloading: moving the state takes {share}; a larger micro-batch would lessen that",
+        "scoring": f"the objective's own forward passes, which take {share}",
         "optimizer": f"the optimizer, which takes {share}; a larger train.batch_size would lessen that",
     }
     return f"It is limited by {causes[name]}."

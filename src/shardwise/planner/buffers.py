@@ -180,15 +180,15 @@ def _zero_3(placement: Placement, stage: Stage) -> Buffers:
     held = bucket * master
     piece = max(bucket, placement.layer.largest_parameter)
     gathered = 2 * piece * compute  # what is in use, and what is fetched ahead
-    gradient_bytes = 0 if placement.adapters else compute + master  # with its copy for the reduction
-    backward = held + gathered + piece * gradient_bytes + _tied_gradient(placement)
+    gradient_bytes = compute + master  # with its copy for the reduction
+    backward = held + gathered + (0 if placement.adapters else piece * gradient_bytes) + _tied_gradient(placement)
     sub_group = 0 if layout.offloads else min(ZERO_SUB_GROUP, placement.trained(stage) / layout.shards)
     return Buffers(
         loss=held + (placement.head_parameters + bucket) * compute,
         top_layer=held + gathered + _tied_gradient(placement),
         next_layer=backward,
         bottom_layer=backward,
-        embedding=held + placement.head_parameters * (compute + gradient_bytes),
+        embedding=held + placement.head_parameters * compute + placement.head_trained * gradient_bytes,
         optimizer=held + sub_group * master * (1 if layout.fused_optimizer else 2),  # gradients, and square roots
         first_gradient=0,
         layer_gradients=0,

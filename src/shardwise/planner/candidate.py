@@ -71,10 +71,13 @@ class Candidate:
         """How evenly a step's tokens fill the replicas."""
         return self.load.total.rows / self.load.busiest.rows / self.layout.replicas
 
+    def run_seconds(self, steps: int) -> float:
+        return steps * self.seconds + self.speed.reference
+
     def prediction(self, steps: int | None) -> Prediction:
         memory = self.memory
         parts = vars(memory.largest) | {"peak_allocated": memory.peak, "total": memory.total}
-        hours = steps * self.seconds / 3600 if steps else None
+        hours = self.run_seconds(steps) / 3600 if steps else None
         return Prediction(
             fits=self.fits,
             compiled=self.layout.compiled,
@@ -90,4 +93,5 @@ class Candidate:
             busy_share=self.busy_share,
             hours=hours,
             gpu_hours=hours and hours * self.layout.world_size,
+            reference_hours=self.speed.reference / 3600,
         )

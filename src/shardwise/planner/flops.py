@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from shardwise.config.schema.hardware import Hardware
-from shardwise.data.packing import Group, label_count, shared_lengths
+from shardwise.data.packing import Group, label_count, shared_lengths, token_count
 from shardwise.spec.architecture import Architecture
 from shardwise.spec.tables import MethodSettings, PrecisionSpec
 
@@ -44,7 +44,7 @@ def attended_pairs(model: Architecture, length: int) -> float:
 def group_work(model: Architecture, group: Group, share: bool) -> Work:
     lengths, shared = [len(sequence.tokens) for sequence in group], shared_lengths(group, share)
     pairs = sum(attended_pairs(model, n) for n in lengths) - sum(attended_pairs(model, n) for n in shared)
-    return Work(sum(lengths) - sum(shared), sum(lengths), label_count(group), pairs)
+    return Work(sum(lengths) - sum(shared), token_count(group), label_count(group), pairs)
 
 
 def needed_flops(model: Architecture, method: MethodSettings, work: Work) -> float:
@@ -54,7 +54,7 @@ def needed_flops(model: Architecture, method: MethodSettings, work: Work) -> flo
     adapters = sum(share * kind.active_adapter_weights(method) for kind, share in model.mixture_of_layers) * model.depth
     layers = per_weight * model.active_layer_weights + trained * PRODUCT_FLOPS * adapters
     attention = trained * ATTENTION_FLOPS * model.attention_widths.total()
-    head = per_weight * model.embedding_parameters
+    head = PRODUCT_FLOPS * (trained if model.trains_head(method) else frozen) * model.embedding_parameters
     return layers * work.rows + attention * work.pairs + head * work.labels
 
 

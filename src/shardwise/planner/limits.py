@@ -7,7 +7,7 @@ from shardwise.config import Config
 from shardwise.errors import UserError
 from shardwise.spec.architecture import Architecture
 from shardwise.spec.layout import Layout
-from shardwise.spec.tables import PRECISIONS, STRATEGIES, StrategySpec
+from shardwise.spec.tables import PRECISIONS, STRATEGIES, ObjectiveSpec, StrategySpec
 
 # What keeps a layer from being one graph: when it applies, and why.
 COMPILE_OBSTACLES: dict[str, tuple[Callable[[StrategySpec, Architecture], object], str]] = {
@@ -55,7 +55,8 @@ def compiles(config: Config, strategy: StrategySpec, model: Architecture) -> boo
 def layout_dependence(config: Config, model: Architecture) -> list[str]:
     """What this run uses of the few things that make the result depend on how a step is laid out."""
     used = {
-        "dropout": model.dropout or (config.method.adapters and config.method.dropout),
+        "dropout": (model.dropout and config.objective.spec.is_supervised)
+        or (config.method.adapters and config.method.dropout),
         "an expert-balancing loss": config.model.balancing_loss,
     }
     return [name for name, is_used in used.items() if is_used]
@@ -64,6 +65,11 @@ def layout_dependence(config: Config, model: Architecture) -> list[str]:
 def shares_prefixes(config: Config, model: Architecture) -> bool:
     """Only where that cannot change the result."""
     return config.compute.share_prefixes and model.packing == "shared" and not layout_dependence(config, model)
+
+
+def keeps_examples_together(objective: ObjectiveSpec, is_packed: bool) -> bool:
+    """In one micro-batch, one pass shows how to weigh an example's sequences. Apart, they take a pass more."""
+    return is_packed and not objective.is_supervised
 
 
 def divisors(number: int) -> list[int]:

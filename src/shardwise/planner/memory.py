@@ -202,7 +202,9 @@ class _Step:
         """Logits with the labels' hidden states; and the head's cast and gradient."""
         placement, layout, compute = self.placement, self.layout, self.placement.compute_bytes
         vocab, is_16_bit = placement.head_parameters / placement.model.hidden, layout.precision.is_16_bit
-        cast_bytes = compute if placement.autocast else 0
+        cast_bytes = (
+            compute if placement.head_trained and layout.has_plain_parameters and layout.precision.is_mixed else 0
+        )
         cast = cast_bytes * placement.head_parameters
         if not layout.fused_loss and layout.tensor == 1:
             return _UNFUSED_LOSS_TENSORS * FP32_BYTES * self.labels * vocab, cast

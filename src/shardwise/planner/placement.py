@@ -186,7 +186,7 @@ class Placement:
 
     @cached_property
     def head_trained(self) -> float:
-        return 0 if self.adapters else self.head_parameters
+        return self.head_parameters if self.model.trains_head(self.method) else 0
 
     def outside_layers(self, stage: Stage) -> float:
         """The parameters of the embedding and the head, where the stage has them, and the others in no layer."""
@@ -195,7 +195,12 @@ class Placement:
         return min(tables, stage.first + stage.last) * self.head_parameters + others
 
     def trained_outside_layers(self, stage: Stage) -> float:
-        return 0 if self.adapters else self.outside_layers(stage)
+        if not self.adapters:
+            return self.outside_layers(stage)
+        paths, trained = self.model.paths, self.model.trained_tables(self.method)
+        held = {paths.embedding_weight} if stage.first else set()
+        held |= {self.model.ties.get(paths.head_weight, paths.head_weight)} if stage.last else set()
+        return len(held & trained.keys()) * self.head_parameters
 
     def trained(self, stage: Stage) -> float:
         return stage.layers * self.mean_layer_trained + self.trained_outside_layers(stage)

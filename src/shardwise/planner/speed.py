@@ -8,6 +8,7 @@ from shardwise.planner.flops import ATTENTION_FLOPS, PRODUCT_FLOPS, Work
 from shardwise.planner.placement import Placement, Stage
 from shardwise.planner.workload import Load
 from shardwise.spec.layout import Layout
+from shardwise.spec.tables import LOSS_CHUNK_LABELS
 
 # Fitted to the published runs in docs/planner.md.
 ATTENTION_SHARE = 0.6  # flash attention's rate, as a share of a matrix product's
@@ -52,6 +53,7 @@ class Seconds:
     bubble: float
     offload: float
     optimizer: float
+    scoring: float  # forward passes that the objective needs beside the step's own
 
     @property
     def total(self) -> float:
@@ -62,6 +64,7 @@ class Seconds:
 class Speed:
     seconds: Seconds
     hiding_tokens: int | None  # when transfers outlast the arithmetic: the tokens a device from which they would not
+    reference: float  # seconds, once in a run
 
 
 def predict_speed(placement: Placement, load: Load) -> Speed:
@@ -79,7 +82,8 @@ def _stage_speed(placement: Placement, stage: Stage, load: Load) -> Speed:
         """For one micro-batch: what it needs, and its recomputation."""
         needed, repeated = _layer_seconds(placement, work)
         head = _head_seconds(placement, work) if stage.last else 0
-        return stage.layers * needed + head + accumulation, stage.layers * repeated
+        again = _repeated_logits(placement, work) * head / _head_passes(placement) if load.late_weights else 0
+        return stage.layers * needed + head + accumulation, stage.layers * repeated + again
 
     needed, repeated = passes(work)
     computing = needed + repeated
@@ -99,7 +103,14 @@ def _stage_speed(placement: Placement, stage: Stage, load: Load) -> Speed:
         spared = sum(_layer_seconds(placement, work)) if has_no_layer else 0
         bubble += micro_batches * max(0, _head_seconds(placement, work) - spared)
 
+    forward = micro_batches * (needed - accumulation) / _product_passes(placement) + exchange / _PASSES
+    gathers = per_micro_batch / _BOTH_PASSES if _gathers(layout) else 0
+    forward = forward / (1 - idle) + micro_batches * gathers
+    forward += (
+        _offload_seconds(placement, stage, micro_batches) / _BOTH_PASSES if layout.offload in ("cpu", "nvme") else 0
+    )
     seconds = Seconds(
+        scoring=load.scoring_passes * forward,
         arithmetic=micro_batches * needed,
         recomputation=micro_batches * repeated,
         network=(micro_batches - 1) * unhidden(per_micro_batch) + unhidden(with_last),
@@ -109,11 +120,11 @@ def _stage_speed(placement: Placement, stage: Stage, load: Load) -> Speed:
         optimizer=_optimizer_seconds(placement, stage),
     )
     if with_last <= computing:
-        return Speed(seconds, None)
+        return Speed(seconds, None, load.reference_passes * forward)
     growth = with_last / computing
     for _ in range(_REFINEMENTS):  # part of the computing does not grow with the tokens
         growth *= with_last / sum(passes(work * growth))
-    return Speed(seconds, round(work.rows * growth))
+    return Speed(seconds, round(work.rows * growth), load.reference_passes * forward)
 
 
 def _overlap(placement: Placement) -> float:
@@ -201,8 +212,18 @@ def _elementwise_bytes(placement: Placement) -> float:
     return total * (COMPILED_TRAFFIC if placement.layout.compiled else 1)
 
 
+def _head_passes(placement: Placement) -> int:
+    return _BOTH_PASSES if placement.head_trained else _BOTH_PASSES_FROZEN
+
+
+def _repeated_logits(placement: Placement, work: Work) -> float:
+    """The share that a trained head computes twice, where the labels' weights come late: all but the last chunk."""
+    is_chunked = placement.head_trained and placement.layout.fused_loss
+    return 1 - 1 / max(1, math.ceil(work.labels / LOSS_CHUNK_LABELS)) if is_chunked else 0
+
+
 def _head_seconds(placement: Placement, work: Work) -> float:
-    flops = _product_passes(placement) * PRODUCT_FLOPS * placement.head_parameters * work.labels
+    flops = _head_passes(placement) * PRODUCT_FLOPS * placement.head_parameters * work.labels
     logits = placement.model.vocab / placement.layout.tensor * work.labels
     traffic = logits * (_COMPILED_LOGIT_BYTES if placement.layout.compiled else _LOGIT_BYTES)
     traffic += _BOTH_PASSES * placement.head_parameters * placement.compute_bytes

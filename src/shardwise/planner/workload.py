@@ -1,18 +1,22 @@
 """What a step asks of the devices: from the real packing of some steps, or from full examples when there is no data."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 
+import numpy as np
+
 from shardwise.config import Config
 from shardwise.config.schema.learning import Train
-from shardwise.data.packing import pack
+from shardwise.data.dataset import Dataset
+from shardwise.data.packing import in_order, pack_together, units_of
 from shardwise.data.steps import Steps
 from shardwise.data.store import TokenData, TokenStore
 from shardwise.planner.flops import Work, attended_pairs, group_work
-from shardwise.planner.limits import shares_prefixes
+from shardwise.planner.limits import keeps_examples_together, shares_prefixes
 from shardwise.spec.architecture import Architecture
+from shardwise.spec.tables import ObjectiveSpec
 
 _SAMPLED_STEPS = 8
 _SAMPLED_EXAMPLES = 256  # fewer steps are packed when they are large
@@ -29,23 +33,28 @@ class Load:
     largest: Work  # the micro-batch that decides memory
     most_micro_batches: int
     longest: int  # sequence
+    late_weights: bool = False  # the labels' weights follow from their losses
+    scoring_passes: int = 0  # forward only, and over as much again
+    reference_passes: float = 0  # likewise, but once in a run
 
 
 @dataclass(frozen=True)
 class Workload:
     model: Architecture
     train: Train
+    objective: ObjectiveSpec
     max_length: int
     share: bool
     folder: Path | None  # stands for the store in caches, which the trials of a sweep then share
     store: TokenStore | None = field(compare=False)
+    held_out: int = 0  # examples
 
     @classmethod
     def of(cls, config: Config, model: Architecture, tokens: TokenData | None) -> "Workload":
-        store = tokens.train if tokens else None
-        folder = tokens.train.folder if tokens else None
-        share = shares_prefixes(config, model)
-        return cls(model, config.train, config.data.max_length, share, folder, store)
+        data = (tokens.train.folder, tokens.train, len(tokens.eval or ())) if tokens else (None, None, 0)
+        return cls(
+            model, config.train, config.objective.spec, config.data.max_length, shares_prefixes(config, model), *data
+        )
 
     @property
     def steps(self) -> int | None:
@@ -55,29 +64,62 @@ class Workload:
     def longest(self) -> int:
         return int(self.store.sequence_lengths().max()) if self.store else self.max_length
 
+    @cached_property
+    def dataset(self) -> Dataset:
+        assert self.store
+        return Dataset(self.store, self.objective, self.max_length, self.train)
+
+    @property
+    def keeps_together(self) -> bool:
+        return keeps_examples_together(self.objective, self.model.packing != "single")
+
+    @cached_property
+    def largest_example(self) -> Work:
+        """Of those that are kept together. Each goes through whole, whatever the budget."""
+        if not (self.keeps_together and self.store):
+            return Work()
+        sizes = np.diff(self.store.sequence_ends[self.store.example_ends - 1], prepend=0)
+        items = self.dataset.items(np.argsort(-sizes)[:_SAMPLED_EXAMPLES].tolist())
+        return _widest([group_work(self.model, in_order(item.sequences), self.share) for item in items])
+
     def load(self, replicas: int, budget: int) -> Load:
-        return _packed(self, replicas, budget) if self.store else self._assumed(replicas, budget)
+        load = _packed(self, replicas, budget) if self.store else self._assumed(replicas, budget)
+        weighs_late = not self.objective.is_supervised
+        # KTO's mismatches have the step's prompts, and replies like its own.
+        passes = self.objective.has_mismatches + (weighs_late and not self.keeps_together)
+        examples = len(self.store) + self.held_out if self.store else self.train.batch_size * (self.train.steps or 0)
+        references = self.objective.has_reference * (1 + self.objective.has_mismatches) * examples
+        return replace(
+            load,
+            late_weights=self.keeps_together,
+            scoring_passes=passes,
+            reference_passes=references / self.train.batch_size,
+        )
 
     def _assumed(self, replicas: int, budget: int) -> Load:
-        length = self.max_length
-        example = Work(length, length, length - 1, attended_pairs(self.model, length))
-        each = math.ceil(self.train.batch_size / replicas)
-        count = math.ceil(each / max(1, budget // length))
-        largest = example * math.ceil(each / count)
-        return Load(example * self.train.batch_size, example * each, count, largest, count, length)
+        length, sides = self.max_length, 2 if self.objective.rows in ("pairs", "any") else 1
+        sequence, unit = (
+            Work(length, length, length - 1, attended_pairs(self.model, length)),
+            sides if self.keeps_together else 1,
+        )
+        units = self.train.batch_size * sides // unit
+        each = math.ceil(units / replicas)
+        count = math.ceil(each / max(1, budget // (length * unit)))
+        largest = sequence * (unit * math.ceil(each / count))
+        return Load(sequence * (unit * units), sequence * (unit * each), count, largest, count, length)
 
 
 @lru_cache(maxsize=1024)
 def _packed(workload: Workload, replicas: int, budget: int) -> Load:
-    store = workload.store
-    assert store is not None
-    steps = Steps(len(store), workload.train)
+    steps = Steps(len(workload.dataset), workload.train)
     sampled = min(steps.total, _SAMPLED_STEPS, math.ceil(_SAMPLED_EXAMPLES / workload.train.batch_size))
     total = busiest = largest = Work()
     counts = []
     for step in range(1, sampled + 1):
-        sequences = store.sequences(steps.examples(step))
-        packed = pack(sequences, min(replicas, len(sequences)), budget, workload.share)  # the others are idle
+        units = units_of(
+            [item.sequences for item in workload.dataset.items(steps.examples(step))], workload.keeps_together
+        )
+        packed = pack_together(units, min(replicas, len(units)), budget, workload.share)  # the others are idle
         counts.append(len(packed[0]))
         for groups in zip(*packed, strict=True):
             works = [group_work(workload.model, group, workload.share) for group in groups if group]
@@ -85,8 +127,8 @@ def _packed(workload: Workload, replicas: int, budget: int) -> Load:
             busiest += _widest(works)
             largest = _widest([largest, *works])
     if sampled < steps.total:
-        rows = max(workload.longest, min(budget, _UNSEEN_MARGIN * largest.rows))
-        largest *= rows / largest.rows
+        rows = max(workload.longest, min(budget, _UNSEEN_MARGIN * largest.rows), largest.rows)
+        largest = _widest([largest * (rows / largest.rows), workload.largest_example])
     averages = total * (1 / sampled), busiest * (1 / sampled), sum(counts) / sampled
     return Load(*averages, largest, max(counts), workload.longest)
 

@@ -47,7 +47,7 @@ def best_mark(best: Best | None, field: str) -> list[Curve]:
 
 
 def _charts(lines: list[Line], best: Best | None) -> dict[str, Markup]:
-    """One for the loss and one for the metric, with a curve for each set."""
+    """One for each measure, with a curve for each set."""
     fields = list(dict.fromkeys(key for line in lines for key in line if key.startswith("eval_")))
     charts = {}
     for measure in (field for field in fields if "/" not in field and len(lines) > 1):

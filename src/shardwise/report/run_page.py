@@ -20,11 +20,12 @@ from shardwise.run.folder import RunFolder
 from shardwise.run.metrics import Line, last_evaluation, last_lines, last_steps
 from shardwise.run.state import Launch, RunState
 from shardwise.spec.layout import Layout
+from shardwise.spec.tables import LOGPROBS, REWARDS
 from shardwise.units import format_measured
 
 _SLOWEST_SHOWN = 4
-_CHARTED = ("loss", "eval_loss", "grad_norm", "lr", "peak_memory_gib", "tokens_per_s", "mfu")
-_TIMES = ("seconds", "data_seconds", "wait_seconds", "save_seconds", "eval_seconds")
+_CHARTED = ("loss", "eval_loss", "grad_norm", "lr", "peak_memory_gib", "tokens_per_s", "mfu", *REWARDS, *LOGPROBS)
+_TIMES = ("seconds", "data_seconds", "wait_seconds", "save_seconds", "eval_seconds", "reference_seconds")
 
 
 def run_page(folder: RunFolder, state: RunState) -> str:
@@ -47,9 +48,10 @@ def run_page(folder: RunFolder, state: RunState) -> str:
         tiles=_tiles(state, path, last_step, sum(parts.values())) | ({"best step": f"{best.step:,}"} if best else {}),
         evaluation=evaluation_section(folder),
         loss=chart(loss, marks, wide=True),
-        charts=_small_charts(history, last_step, state.launches, marks, config.hardware.is_cpu),
+        charts=_preference_charts(history, marks)
+        | _small_charts(history, last_step, state.launches, marks, config.hardware.is_cpu),
         parts=parts,
-        colours=(COLOURS[2], COLOURS[0], COLOURS[1], COLOURS[3], GREY),
+        colours=(COLOURS[2], COLOURS[0], COLOURS[1], COLOURS[3], GREY, COLOURS[4]),
         slowest=slowest_ranks(history),
         shared_from=shared.start,
         launches=[(launch, describe_layout(launch)) for launch in state.launches],
@@ -63,10 +65,13 @@ def run_page(folder: RunFolder, state: RunState) -> str:
 def time_spent(steps: Sequence[Line], launches: Sequence[Launch]) -> dict[str, float]:
     """Seconds. What follows a launch's last step is on record with the launch."""
     records = [*steps, *(launch.measured for launch in launches)]
-    total, data, wait, save, evaluation = (sum(record.get(field) or 0 for record in records) for field in _TIMES)
-    return {"data": data, "compute": max(0, total - data - wait), "waiting": wait, "saving": save} | (
-        {"evaluating": evaluation} if evaluation > 0.001 * total else {}
-    )
+    total, data, wait, save, *rest = (sum(record.get(field) or 0 for record in records) for field in _TIMES)
+    others = {
+        name: seconds
+        for name, seconds in zip(("evaluating", "the reference"), rest, strict=True)
+        if seconds > 0.001 * total
+    }
+    return {"data": data, "compute": max(0, total - data - wait), "waiting": wait, "saving": save} | others
 
 
 def slowest_ranks(history: History) -> list[dict[str, Any]]:
@@ -120,6 +125,21 @@ def _tiles(state: RunState, path: Path, last_step: int, seconds: float) -> dict[
         "MFU": shown(recent, "mfu", "{:.1%}"),
         "peak memory": shown(recent, "peak_memory_gib", "{:.2f} GiB", max),
         "training time": format_measured(seconds),
+    }
+
+
+def _preference_charts(history: History, marks: Sequence[tuple[int, str]]) -> dict[str, Markup]:
+    accuracy, margin = (history.series[field] for field in REWARDS)
+    if not accuracy:
+        return {}
+    sides = [
+        (history.series[field], field.partition("_")[0], colour)
+        for field, colour in zip(LOGPROBS, COLOURS, strict=False)
+    ]
+    return {
+        "Reward accuracy": chart([Curve.of(accuracy, "")], marks, percent=True),
+        "Reward margin": chart([Curve.of(margin, "")], marks),
+        "Log-probability of a reply": chart([Curve.of(*side) for side in sides if side[0]], marks),
     }
 
 

@@ -79,6 +79,14 @@ class RunFolder:
         return self.launch / "tokens"
 
     @property
+    def reference(self) -> Path:
+        """The log-probabilities of the model that the run starts from."""
+        return self.launch / "reference"
+
+    def reference_pieces(self) -> int:
+        return len(list(self.reference.glob("*/*.bin")))
+
+    @property
     def logs(self) -> Path:
         return self.path / "logs"
 

@@ -5,21 +5,27 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.config import Config
+from shardwise.config.peft import SETTINGS_FILE, WEIGHTS_FILE
 from shardwise.config.schema import is_entry, schema_fields
 from shardwise.errors import UserError
+from shardwise.files import digest
 from shardwise.run.paths import local_paths, map_paths, moved_along
 from shardwise.run.state import RunState
+from shardwise.spec.tables import PRECISIONS
 
 _LENGTH_KEYS = ("train.steps", "train.epochs")
 
 # These say where something is. The fingerprints tell whether it is still the same thing, so files may move.
 _DATA_KEYS = ("data.path", "data.eval_path", "data.revision", "model.chat_template")
-_MODEL_KEYS = ("model.name", "model.revision")
+_MODEL_KEYS = ("model.name", "model.revision", "model.adapter")
 LOCATION_KEYS = (*_DATA_KEYS, *_MODEL_KEYS)
 
 
 def check_same_settings(state: RunState, config: Config) -> None:
     differences = _differences(state, config.learned())
+    before = str(state.learned.get("objective.name"))
+    if config.objective.file and before.endswith(config.objective.name.replace(config.objective.file, ".py")):
+        differences.pop("objective.name", None)  # its file has a fingerprint too
     _refuse(config, [line for key, line in differences.items() if key not in (*_LENGTH_KEYS, *LOCATION_KEYS)])
 
 
@@ -43,10 +49,35 @@ def check_same_inputs(state: RunState, config: Config, fingerprints: dict[str, s
         problems += lines(_DATA_KEYS)
     if not same.get("model", True):
         problems += ["the base model's weights or config.json differ", *lines(_MODEL_KEYS)]
+    if not same.get("adapter", True) or ("adapter" in state.fingerprints) != bool(config.model.adapter):
+        problems += ["the adapter that it starts from differs", *lines(["model.adapter"])]
+    if not same.get("objective", True):
+        problems.append(f"the objective's file, {config.objective.file}, has changed")
     if not problems and total_steps < state.total_steps:
         problems += [f"it has {state.total_steps} steps, not {total_steps}; a run can be made longer but not shorter"]
         problems += lines(_LENGTH_KEYS)
     _refuse(config, problems)
+
+
+def file_fingerprints(config: Config) -> dict[str, str]:
+    """Of a user's own objective, and of the adapter that the run starts from."""
+    adapter, objective = config.model.adapter, config.objective.file
+    try:
+        found = {"objective": digest([Path(objective)])} if objective else {}
+        return found | (
+            {"adapter": digest(Path(adapter, name) for name in (WEIGHTS_FILE, SETTINGS_FILE))} if adapter else {}
+        )
+    except OSError as error:
+        raise UserError(
+            f"Cannot read {error.filename}: {error.strerror}. Put it back, or name its new place."
+        ) from None
+
+
+def starting_point(config: Config, fingerprints: Mapping[str, str]) -> list[Any]:
+    """All that decides what the model computes before its first update."""
+    model, precision = config.model, PRECISIONS[config.compute.precision].compute
+    changes = [fingerprints.get("adapter"), model.config, model.new_tokens]
+    return [fingerprints["model"], config.method.spec.quantised, precision, *(changes if any(changes) else ())]
 
 
 def changed_keys(state: RunState, config: Config, old: Path, new: Path) -> set[str]:

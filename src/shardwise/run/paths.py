@@ -1,6 +1,7 @@
 """The paths among a run's settings, and where they lead after its project has moved."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from shardwise.config import Config
 from shardwise.config.schema.types import is_on_disk
 
-PATH_KEYS = ("model.name", "model.chat_template", "data.path", "data.eval_path")
+PATH_KEYS = ("model.name", "model.adapter", "model.chat_template", "data.path", "data.eval_path", "objective.name")
 
 
 def local_paths(learned: Mapping[str, Any]) -> list[str]:
@@ -27,7 +28,10 @@ def map_paths(learned: Mapping[str, Any], change: Callable[[str], str]) -> dict[
     def changed(value: Any) -> Any:
         if isinstance(value, list):
             return [entry | {"path": changed(entry["path"])} for entry in value]
-        return change(value) if isinstance(value, str) and value.startswith("/") else value
+        if not (isinstance(value, str) and value.startswith("/")):
+            return value
+        named = re.fullmatch(r"(.*\.py)(:\w+)", value)  # a function in a file
+        return change(named[1]) + named[2] if named else change(value)
 
     return {key: changed(value) if key in PATH_KEYS else value for key, value in learned.items()}
 

@@ -20,6 +20,7 @@ class Submission(BaseModel):
     tokenise_job: str | None = None
     launches_before: int = 0  # in run.json, when this attempt of the job began
     step_before: int = 0  # the saved one, then
+    pieces_before: int = 0  # of the reference
     idle_attempts: int = 0  # in a row, that saved no new step
 
     @property

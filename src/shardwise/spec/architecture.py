@@ -4,9 +4,9 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from shardwise.spec.tables import EXPERTS, LLAMA_TARGETS, ZERO_BUCKET, MethodSettings
+from shardwise.spec.tables import EMBEDDING, EXPERTS, HEAD, LLAMA_TARGETS, ZERO_BUCKET, MethodSettings
 
 Shape = tuple[int, ...]
 Shapes = dict[str, Shape]
@@ -194,6 +194,9 @@ class Architecture:
     positions: int | None = None  # the longest sequence that the model is made for
     has_position_table: bool = False  # so that a longer one cannot run
 
+    # What the run's settings make of the model in its files.
+    config_changes: dict[str, Any] = field(default_factory=dict, hash=False)
+    new_tokens: tuple[int, ...] = ()  # whose rows start from the mean
     # What its twin has shown.
     packing: Packing = "shared"
     packing_reason: str = ""  # why not the next better one
@@ -241,6 +244,29 @@ class Architecture:
             return self
         head, ties = self.paths.head_weight, dict(self.ties)
         return replace(self, outside=self.outside | {head: self.outside[ties.pop(head)]}, ties=ties)
+
+    @property
+    def tables(self) -> Shapes:
+        """The parameters with a row for each token: the embedding's, and the head's."""
+        names = self.paths.embedding_weight, self.paths.head_weight, f"{self.paths.head}.bias"
+        return {name: self.outside[name] for name in names if name in self.outside}
+
+    def with_vocab(self, vocab: int) -> Self:
+        tables = {name: (vocab, *shape[1:]) for name, shape in self.tables.items()}
+        return replace(self, vocab=vocab, outside=self.outside | tables)
+
+    def trained_tables(self, method: MethodSettings) -> Shapes:
+        """Those that are trained whole beside adapters. Either target names a tied pair."""
+        targets = {EMBEDDING, HEAD} & set(method.targets) if method.adapters else set()
+        has_embedding = EMBEDDING in targets or (self.tied and HEAD in targets)
+        return {
+            name: shape
+            for name, shape in self.tables.items()
+            if (has_embedding if name == self.paths.embedding_weight else self.trains_head(method) and method.adapters)
+        }
+
+    def trains_head(self, method: MethodSettings) -> bool:
+        return not method.adapters or HEAD in method.targets or (self.tied and EMBEDDING in method.targets)
 
     def named_layers(self) -> dict[str, Layer]:
         """By their modules' paths."""
@@ -297,7 +323,8 @@ class Architecture:
 
     def trainable_parameters(self, method: MethodSettings) -> int:
         if method.adapters:
-            return sum(kind.adapter_parameters(method) * self.order.count(i) for i, kind in enumerate(self.kinds))
+            adapters = sum(kind.adapter_parameters(method) * self.order.count(i) for i, kind in enumerate(self.kinds))
+            return adapters + sum(map(math.prod, self.trained_tables(method).values()))
         return self.parameters - self._frozen_parameters
 
     @cached_property

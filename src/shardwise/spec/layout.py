@@ -194,3 +194,4 @@ class Prediction:
     busy_share: float
     hours: float | None
     gpu_hours: float | None
+    reference_hours: float = 0  # of `hours`, before step 1

@@ -1,4 +1,4 @@
-"""What each strategy, offload, precision and method means. The schema, the rules, planner and engines read these."""
+"""What each strategy, offload, precision, method and objective means. Every other package reads these."""
 
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -51,8 +51,27 @@ class MethodSpec:
     name: str
     adapters: bool = False  # are trained, and the model's own weights are frozen
     quantised: bool = False  # the frozen projections are held in 4 bits
-    learning_rate: float | None = None  # in place of the default of `optim.lr`
     package: str | None = None  # an optional one that it needs
+
+
+# What a row has to hold: replies to imitate, a better and a worse one, one with a verdict, or whichever it has.
+RowKind = Literal["replies", "pairs", "verdicts", "any"]
+
+
+@dataclass(frozen=True)
+class ObjectiveSpec:
+    name: str
+    rows: RowKind
+    learning_rates: tuple[float, float]  # the default of `optim.lr`: in full, and with adapters
+    keys: tuple[str, ...] = ()  # of the `objective` section, that it heeds
+    has_reference: bool = False  # compares with the model that the run starts from
+    learns_prompt: bool = False  # of the chosen side
+    has_mismatches: bool = False  # also scores each prompt with another example's reply
+
+    @property
+    def is_supervised(self) -> bool:
+        """Any other weighs a sequence by how likely its example's sequences turn out to be."""
+        return self.rows == "replies"
 
 
 class MethodSettings(Protocol):
@@ -105,14 +124,29 @@ METHODS = {
     row.name: row
     for row in (
         MethodSpec("full"),
-        MethodSpec("lora", adapters=True, learning_rate=2e-4),
-        MethodSpec("qlora", adapters=True, quantised=True, learning_rate=2e-4, package="bitsandbytes"),
+        MethodSpec("lora", adapters=True),
+        MethodSpec("qlora", adapters=True, quantised=True, package="bitsandbytes"),
     )
 }
+
+OBJECTIVES = {
+    row.name: row
+    for row in (
+        ObjectiveSpec("sft", "replies", (2e-5, 2e-4)),
+        ObjectiveSpec("dpo", "pairs", (1e-6, 1e-5), ("beta", "loss", "sft_weight"), has_reference=True),
+        ObjectiveSpec("orpo", "pairs", (8e-6, 8e-5), ("beta",), learns_prompt=True),
+        ObjectiveSpec("simpo", "pairs", (1e-6, 1e-5), ("beta", "gamma", "sft_weight")),
+        ObjectiveSpec("kto", "verdicts", (1e-6, 1e-5), ("beta",), has_reference=True, has_mismatches=True),
+    )
+}
+USERS_OBJECTIVE = ObjectiveSpec("your own", "any", (1e-6, 1e-5))
+# What is measured beside a preference loss. Only the rewards say that a model is better.
+REWARDS, LOGPROBS = ("reward_accuracy", "reward_margin"), ("chosen_logprob", "rejected_logprob")
 
 # The default of `method.targets`. Runs record these names, so together they stand for any model's projections.
 LLAMA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 EXPERTS = "experts"  # a target
+EMBEDDING, HEAD = TABLES = ("embed_tokens", "lm_head")  # targets that get no adapter, and are trained whole
 
 # Sizes that the engines use and the planner counts.
 ATTENTION_BLOCK = 512  # queries whose scores exist at once, where no fused kernel serves

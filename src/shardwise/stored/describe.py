@@ -17,7 +17,8 @@ from shardwise.config.schema.learning import Model
 from shardwise.errors import UnrunnableError
 from shardwise.spec.architecture import Architecture
 from shardwise.stored.cache import cached
-from shardwise.stored.hub import config_folder
+from shardwise.stored.changes import changed, check_changes, with_changes
+from shardwise.stored.hub import config_folder, tokenizer_folder
 from shardwise.stored.portable import plain_config
 from shardwise.stored.quantisation import read_scheme
 from shardwise.stored.tensors import has_own_head, read_model_json
@@ -34,9 +35,10 @@ _ON_ONE_CORE = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "", "OMP_NUM_
 
 
 def model_architecture(model: Model) -> Architecture:
-    if model.revision is None and (preset := _presets().get(model.name)):
+    is_as_stored = not (model.revision or model.config or model.new_tokens or model.adapter)
+    if is_as_stored and (preset := _presets().get(model.name)):
         return architecture_from_json((PRESET_FOLDER / f"{preset}.json").read_text())
-    return folder_architecture(config_folder(model), model)
+    return folder_architecture((tokenizer_folder if model.new_tokens else config_folder)(model), model)
 
 
 def folder_architecture(folder: Path, model: Model, skeleton: Path | None = None) -> Architecture:
@@ -45,7 +47,10 @@ def folder_architecture(folder: Path, model: Model, skeleton: Path | None = None
     try:
         settings = json.loads(path.read_bytes())
         read_scheme(settings, model.name)
-        architecture = architecture_from(settings, model.name, folder if model.trust_remote_code else None)
+        check_changes(folder, settings, model)
+        architecture = architecture_from(
+            changed(settings, model.config), model.name, folder if model.trust_remote_code else None
+        )
     except (ValueError, TypeError, AttributeError, OSError) as error:
         problem = f"is not a model's config ({error}). Use the one that came with the model."
         raise UnrunnableError(f"{path} {problem}") from None
@@ -54,7 +59,12 @@ def folder_architecture(folder: Path, model: Model, skeleton: Path | None = None
         is_untied = recorded is False and stated is not False
     else:
         is_untied = architecture.tied and has_own_head(folder, architecture)
-    return architecture.untied() if is_untied else architecture
+    return with_changes(architecture.untied() if is_untied else architecture, model, folder, skeleton)
+
+
+def run_architecture(skeleton: Path, model: Model) -> Architecture:
+    """From a run's own files alone."""
+    return folder_architecture(skeleton, model, skeleton)
 
 
 def architecture_from(settings: dict[str, Any], name: str, code: Path | None = None) -> Architecture:

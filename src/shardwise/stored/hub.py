@@ -81,10 +81,10 @@ def _folder(model: Model, files: str) -> Path:
 def _holds(model: Model, folder: Path) -> str | None:
     """What a folder or repository holds in place of a model, and what to do about it."""
     names = [path.name for path in folder.glob("*")]
-    if "adapter_config.json" in names:
+    if "adapter_config.json" in names and not Path(model.name).is_absolute():
         return (
-            "It holds an adapter, which cannot be trained further. Name a merged model: `shardwise export RUN --merge` "
-            "makes one from a Shardwise run, and peft's merge_and_unload() from any other adapter."
+            f"It holds an adapter. To start from that, run `hf download {model.name} --local-dir FOLDER`, "
+            "and set model=FOLDER."
         )
     if not Path(model.name).is_absolute():
         from huggingface_hub import errors, list_repo_files

@@ -10,6 +10,7 @@ from shardwise.config.sweep import Sweep
 from shardwise.errors import UserError
 from shardwise.run.folder import RunFolder
 from shardwise.run.record import held_record
+from shardwise.sweep.comparable import incomparable
 from shardwise.sweep.halving import Progress, Standings, standings
 
 log = logging.getLogger(__name__)
@@ -21,11 +22,9 @@ class Bracket:
         self._spec, self._runs = spec, {run.folder.path.name: run for run in runs}
         self._in_queue = [trial.name for trial in spec.trials if trial.name in in_queue]
         self._standings = Standings()
-        if len({run.inputs.fingerprints.get("held_out") for run in runs} - {None}) > 1:
-            raise UserError(
-                "sweep.halving compares the trials' scores, and they would be taken over different held-out rows. "
-                "Give all the same held-out data and data.train_on, and a data.max_length that it fits in."
-            )
+        trials = [(run.asked.learned(), run.inputs.fingerprints) for run in runs]
+        if why := incomparable(trials, spec.trials[0].config.eval.selected):
+            raise UserError(f"sweep.halving compares the trials' scores, and {why}")
 
     def next_runs(self, *, fresh: bool = False, unattended: bool = False) -> list[PreparedRun]:
         """Each with its rung. Unattended, a trial that failed is out, and one that was stopped stays so."""

@@ -25,6 +25,7 @@ from shardwise.run.best import badness
 from shardwise.run.folder import RunFolder
 from shardwise.run.metrics import last_steps
 from shardwise.run.state import State
+from shardwise.sweep.comparable import incomparable
 from shardwise.sweep.index import TrialEntry, read_index
 from shardwise.sweep.next_rung import cancel_next_rung
 
@@ -100,7 +101,7 @@ def rank_trials(folder: Path, jobs: dict[str, Job] | None = None) -> SweepStatus
 
     trials.sort(key=lambda trial: (_ORDER.index(trial.state), score(trial)))
     result = SweepStatus(dir=folder, metric=metric, trials=trials)
-    result.not_comparable = _not_comparable(trials) if selects else None
+    result.not_comparable = _not_comparable(trials, metric) if selects else None
     for rank, trial in enumerate([] if result.not_comparable else trials, 1):
         trial.rank = rank if trial.state == "finished" and score(trial) < math.inf else None
     result.best_command = _reproducing_command(result.best) if result.best else None
@@ -122,18 +123,12 @@ def _trial_status(run: RunFolder, entry: TrialEntry, jobs: dict[str, Job] | None
     return trial
 
 
-def _not_comparable(trials: list[TrialStatus]) -> str | None:
-    """Evaluation losses can be ranked only if they are taken over the same rows, and the same parts of them."""
+def _not_comparable(trials: list[TrialStatus], select: str) -> str | None:
     if len({trial.select for trial in trials if trial.state == "finished"} - {None}) > 1:
         return "The trials are not ranked, since they chose their best steps by different values of eval.select."
     finished = [RunFolder(trial.dir).state() for trial in trials if trial.state == "finished"]
-    if len({state.fingerprints.get("held_out") for state in finished} - {None}) < 2:
-        return None
-    return (
-        "The evaluation losses are not comparable, so the trials are not ranked: they were taken over different "
-        "held-out rows, or different parts of them. Give all the same held-out data and data.train_on, "
-        "and a data.max_length that it fits in."
-    )
+    why = incomparable([(state.learned, state.fingerprints) for state in finished], select)
+    return why and f"The evaluation scores are not comparable, so the trials are not ranked: {why}"
 
 
 def _reproducing_command(trial: TrialStatus) -> str:

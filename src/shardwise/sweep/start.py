@@ -137,7 +137,7 @@ def _is_of_first_release(run: RunFolder) -> bool:
 
 
 def _with_distinct_inputs(trials: Iterable[Trial]) -> Iterable[Config]:
-    return {(trial.config.data, trial.config.model): trial.config for trial in trials}.values()
+    return {trial.config.tokens_key: trial.config for trial in trials}.values()
 
 
 def _prepare(

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from shardwise.checkpoint.format import Checkpoint
-from shardwise.checkpoint.reader import read_state
+from shardwise.checkpoint.reader import read_state, read_weights
 from shardwise.config import Config
 from shardwise.data.packing import MicroBatch
 from shardwise.data.store import TokenData
@@ -22,8 +22,7 @@ from shardwise.model.blueprint import Blueprint
 from shardwise.model.build import read_model
 from shardwise.model.compiled import Compiler
 from shardwise.model.fast_paths import find_faults
-from shardwise.model.weights import ModelWeights, Weights
-from shardwise.objectives import Supervised
+from shardwise.model.weights import ModelWeights
 from shardwise.planner.limits import layout_dependence
 from shardwise.run.folder import RunFolder
 from shardwise.spec.layout import Layout
@@ -46,13 +45,13 @@ def load_trainer(
         _warn_of_broken_weights(ranks, base, stored)
     blueprint = with_checked_kernels(blueprint, ranks)
 
-    weights = Weights(stored, config.train.seed, read_state(checkpoint, "weights") if checkpoint else None)
+    weights = read_weights(config, stored, checkpoint)
     engine = create_engine(blueprint, ranks, weights, folder.launch / "deepspeed.json")
     if checkpoint:
         updates = updates_until(checkpoint.step, config.run.skip_steps)
         engine.restore_optimizer({kind: read_state(checkpoint, kind) for kind in MOMENTS}, updates)
     check_packing(engine, data.train)
-    trainer = Trainer(engine, Supervised(), data)
+    trainer = Trainer(engine, data)
     if engine.layout.compiled:
         compile_if_it_agrees(engine, trainer.first_micro_batch(checkpoint.step + 1 if checkpoint else 1), folder)
     return trainer

@@ -39,6 +39,8 @@ def train(
 
     for observer in observers:
         observer.at_start(done)
+        if observer.ending:
+            break
     while not (reason := ending()):
         for observer in observers:
             observer.before_step(done + 1)

@@ -30,7 +30,7 @@ from shardwise.run.launch_notes import LAUNCH_VARIABLE, LaunchNotes
 from shardwise.run.lifecycle import Exit, Facts, Reason, judge
 from shardwise.run.lock import TOKEN_VARIABLE, RunLock
 from shardwise.run.log import log_to_stdout
-from shardwise.stored.describe import folder_architecture
+from shardwise.stored.describe import run_architecture
 from shardwise.worker import session
 from shardwise.worker.allocator import tune_allocator
 from shardwise.worker.connect import Worker, connect
@@ -65,7 +65,7 @@ def main(path: Path, signal: StopSignal) -> None:
             tune_allocator(config, ranks.device)
             if (swap := swap_folder(config)) and os.environ.get("LOCAL_RANK") == "0":
                 cleanup.callback(shutil.rmtree, swap, ignore_errors=True)
-                architecture = folder_architecture(folder.skeleton, config.model)
+                architecture = run_architecture(folder.skeleton, config.model)
                 check_nvme(config, layout_of(config, architecture), architecture)
             session.finish(worker, session.train(worker, signal), signal, lifeline.disconnect)
             code = 0

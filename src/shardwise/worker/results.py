@@ -34,7 +34,7 @@ def task_of(worker: Worker, base: Path) -> Task:
         raise UserError(f"{folder.questions_file} is missing. Repeat the command that made the run.")
     data, questions = require_data(folder, state), Questions.model_validate_json(folder.questions_file.read_bytes())
     assert data.tokens.eval
-    model = base, state.fingerprints["model"]
+    model = base, state.fingerprints
     return Task.of(worker.config, model, data.tokens.eval, questions, data.folder / "tokenizer", folder.skeleton)
 
 
@@ -68,17 +68,14 @@ def write_samples(config: Config, folder: RunFolder, base: Path) -> None:
     unset_hf_deepspeed_config()  # with ZeRO-3's, transformers would partition each model that it loads
     system = [{"role": "system", "content": config.data.system}] if config.data.system else []
 
-    def answers(weights: Path, adapter: Path | None = None) -> list[str]:
-        generator = TextGenerator(
-            config.model, weights, folder.skeleton, adapter, qlora=bool(adapter) and config.method.spec.quantised
-        )
+    def answers(export: Path | None) -> list[str]:
+        generator = TextGenerator(config, base, folder.skeleton, export)
         return [
             generator.reply([*system, {"role": "user", "content": text}], _MAX_TOKENS) for text in config.eval.prompts
         ]
 
     try:
-        before = answers(base)
-        after = answers(base, folder.model) if config.method.adapters else answers(folder.model)
+        before, after = answers(None), answers(folder.model)
     except Exception as error:  # the model is saved, and this must not make the run look failed
         log.warning("eval.prompts were not answered: %s", error)
         return

@@ -21,7 +21,7 @@ from shardwise.evaluation.task import forget_steps_after
 from shardwise.files import remove_drafts, unused_name
 from shardwise.planner.resolve import plan_for
 from shardwise.run.folder import RunFolder
-from shardwise.run.identity import check_same_settings, skipped_steps
+from shardwise.run.identity import check_same_inputs, check_same_settings, file_fingerprints, skipped_steps
 from shardwise.run.lifecycle import Exit, Reason
 from shardwise.run.lock import slurm_attempt
 from shardwise.run.metrics import rewind_metrics
@@ -34,6 +34,7 @@ from shardwise.worker.observers.evaluation import Answering, Evaluation
 from shardwise.worker.observers.exporting import Exporter
 from shardwise.worker.observers.measuring import Measuring, Timed
 from shardwise.worker.observers.profiling import Profiling
+from shardwise.worker.observers.reference import Reference
 from shardwise.worker.observers.saving import Saving
 from shardwise.worker.results import score_the_result, task_of, write_samples
 from shardwise.worker.stopping import StopCheck, StopSignal
@@ -49,6 +50,7 @@ def train(worker: Worker, signal: StopSignal) -> Reason | None:
     ranks, folder = worker.ranks, worker.folder
     state = ranks.gather(folder.state() if ranks.is_main else None)[0]
     check_same_settings(state, worker.config)
+    check_same_inputs(state, worker.config, file_fingerprints(worker.config), state.total_steps)
     prepared = require_data(folder, state)
     total = Steps(len(prepared.tokens.train), worker.config.train).total
     if ranks.gather(ranks.is_main and folder.is_finished(total, worker.config.eval))[0]:
@@ -64,7 +66,8 @@ def train(worker: Worker, signal: StopSignal) -> Reason | None:
         keep_with_run(prepared, folder)
     if done >= total and not (prepared.tokens.eval or config.checkpoint.export_every_epochs):
         return Reason.FINISHED
-    log.info(f"Continuing from the checkpoint of step {done}." if done else "Starting from the base model.")
+    start = f"the adapter in {config.model.adapter}" if config.model.adapter else "the base model"
+    log.info(f"Continuing from the checkpoint of step {done}." if done else f"Starting from {start}.")
 
     with trackers_following(worker):
         base = _base_model(config, state)
@@ -79,12 +82,22 @@ def train(worker: Worker, signal: StopSignal) -> Reason | None:
             )
             exporter = Exporter(worker, trainer, writer, base)
             observers = [watchdog, Profiling(worker, watchdog, done, total), measuring]
+
+            def between_rounds() -> None:
+                watchdog.mark()
+                stop.raise_if_interrupted()
+
+            if config.objective.spec.has_reference:
+                reference = Reference(trainer, folder, state.fingerprints, between_rounds)
+                observers.append(Timed(reference, "the reference", "reference_seconds", measuring, watchdog))
             observers += [
                 Timed(each, "a save", "save_seconds", measuring, watchdog)
                 for each in (Saving(worker, trainer, writer, done), exporter)
             ]
             if trainer.data.eval:
-                answering = None if config.eval.selects_by_loss else _answering(worker, base, watchdog, stop)
+                answering = (
+                    Answering(worker, task_of(worker, base), between_rounds) if config.eval.selects_by_answers else None
+                )
                 evaluation = Evaluation(worker, trainer, measuring, exporter, watchdog.mark, answering, state.rung)
                 observers.append(Timed(evaluation, "an evaluation", "eval_seconds", measuring, watchdog))
             reason = loop.train(trainer, done, observers, stop)
@@ -108,14 +121,6 @@ def finish(worker: Worker, reason: Reason | None, signal: StopSignal, disconnect
         gc.collect()
         torch.cuda.empty_cache()
         write_samples(config, folder, _base_model(config, folder.state()))
-
-
-def _answering(worker: Worker, base: Path, watchdog: Watchdog, stop: StopCheck) -> Answering:
-    def between_rounds() -> None:
-        watchdog.mark()
-        stop.raise_if_interrupted()
-
-    return Answering(worker, task_of(worker, base), between_rounds)
 
 
 def _conclude(worker: Worker, reason: Reason | None) -> None:

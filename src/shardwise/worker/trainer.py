@@ -1,20 +1,39 @@
 """One step, and one evaluation: from the examples' numbers to the engine."""
 
+import logging
 import math
 import time
 import zlib
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import nn
 
 from shardwise.config.schema.learning import Optim
-from shardwise.data.packing import Group, MicroBatch, computed_tokens, label_count, micro_batch, micro_batches, pack
+from shardwise.data.dataset import Dataset, Item
+from shardwise.data.packing import (
+    Group,
+    MicroBatch,
+    Values,
+    computed_tokens,
+    micro_batch,
+    micro_batches,
+    pack_together,
+    token_count,
+    units_of,
+)
 from shardwise.data.steps import Steps
-from shardwise.data.store import Example, TokenData, TokenStore
+from shardwise.data.store import Example, TokenData
 from shardwise.engines.base import Engine, NotFiniteError
-from shardwise.objectives import Objective
+from shardwise.errors import RunError
+from shardwise.model.compare import TOLERANCES
+from shardwise.objectives import create_objective
+from shardwise.objectives.base import Measure, Step, measure
+from shardwise.planner.limits import keeps_examples_together
+
+log = logging.getLogger(__name__)
 
 _EVAL_EXAMPLES_PER_REPLICA = 64
 _MOST_NAMED_ROWS = 64
@@ -22,7 +41,6 @@ _MOST_NAMED_ROWS = 64
 
 @dataclass(frozen=True)
 class _Packed:
-    examples: list[Example]
     groups: list[Group]  # of every replica
     batches: list[MicroBatch]  # of this one
 
@@ -32,6 +50,7 @@ class StepResult:
     step: int
     skipped: bool = False  # by `run.skip_steps`; nothing was computed
     loss: float = 0.0
+    measures: Mapping[str, float] = field(default_factory=dict)  # the objective's others
     grad_norm: float = 0.0
     lr: float = 0.0
     groups: Sequence[Group] = ()  # of all replicas
@@ -45,12 +64,16 @@ class StepResult:
 
 
 class Trainer:
-    def __init__(self, engine: Engine, objective: Objective, data: TokenData) -> None:
-        self.config, self.engine, self.objective, self.data = engine.config, engine, objective, data
+    def __init__(self, engine: Engine, data: TokenData) -> None:
+        self.config, self.engine, self.data = engine.config, engine, data
+        self.objective = create_objective(self.config.objective)
+        self.train = Dataset.for_training(self.config, data.train)
+        self.held_out = Dataset.held_out(self.config, data.eval) if data.eval else None
         self.steps = Steps(len(data.train), self.config.train)
         self._share = engine.layout.share_prefixes
+        self._together = keeps_examples_together(self.config.objective.spec, engine.model.is_packed)
         self._forward = _ForwardTimer(engine.model, engine.ranks.device)
-        self._packed_ahead: dict[int, _Packed] = {}
+        self._packed_ahead: dict[int, tuple[list[Item], _Packed]] = {}
         self._data_seconds = 0.0  # for which the device had nothing to do
 
     def step(self, step: int) -> StepResult:
@@ -58,56 +81,65 @@ class Trainer:
             return StepResult(step, skipped=True)
         started = time.perf_counter()
         self._forward.start()
-        packed = self._packed_ahead.get(step) or self._packed(step)
+        items, packed = self._packed_ahead.get(step) or self._packed(step)
         self._data_seconds = time.perf_counter() - started
-        weighing = self.objective.weigh(packed.examples, lambda: self.engine.sequence_losses(packed.batches))
-        batches, divisor = [batch.weighted(weighing.weights) for batch in packed.batches], weighing.divisor or 1
-
+        examples = Step(self.train, items, self.losses([item.mismatches for item in items]))
+        weighing = self.objective(examples)
+        if callable(weights := weighing.weights) and not self._together:
+            weights = weights(np.arange(len(examples.owners)), self.engine.sequence_losses(packed.batches))
+        batches = [batch.weighted(weights) for batch in packed.batches]
         # Seeded by the step, so that a checkpoint needs no generator state.
         torch.manual_seed(zlib.crc32(f"{self.config.train.seed}/{step}/{self.engine.dropout_stream}".encode()))
         lr = learning_rate(self.config.optim, step, self.steps.total)
         try:
-            summed, grad_norm = self.engine.train_step(batches, divisor, lr, lambda: self._pack_ahead(step))
+            losses, norm = self.engine.train_step(batches, examples.labels or 1, lr, lambda: self._pack_ahead(step))
         except NotFiniteError as error:
             raise NotFiniteError(f"{error} at step {step}. {self._way_past(step)}") from None
+        measures = {name: each.mean() for name, each in weighing.measures(losses).items()}
+        if examples.reference and updates_until(step, self.config.run.skip_steps) == 1:
+            self._check_reference(examples, losses, measures["loss"])
         if self.engine.ranks.device.type == "cuda":
             torch.cuda.synchronize()  # or the optimizer's time would be booked to the next step
         return StepResult(
             step=step,
-            loss=(summed if weighing.summed_loss is None else weighing.summed_loss) / divisor,
-            grad_norm=grad_norm,
+            loss=measures.pop("loss"),
+            measures=measures,
+            grad_norm=norm,
             lr=lr,
             groups=packed.groups,
-            tokens=sum(len(sequence.tokens) for group in packed.groups for sequence in group),
+            tokens=sum(map(token_count, packed.groups)),
             computed_tokens=sum(computed_tokens(group, self._share) for group in packed.groups),
-            label_tokens=sum(map(label_count, packed.groups)),
+            label_tokens=examples.labels,
             seconds=time.perf_counter() - started,
             data_seconds=self._data_seconds,
             ready_seconds=self._forward.seconds() if self.engine.layout.pipeline == 1 else None,
             waited_seconds=self.engine.waited_seconds,
         )
 
-    def evaluate(self, store: TokenStore) -> float:
-        summed, divisor = self.summed_loss(store, range(len(store)), lambda: None)
-        return summed / (divisor or 1)
+    def evaluate(
+        self, on_progress: Callable[[], None] = lambda: None, *, untrained: bool = False
+    ) -> dict[str, Measure]:
+        """On the held-out data. An `untrained` model is its own reference, so that need not be computed again."""
+        assert self.held_out
+        if not untrained or (scored := self.held_out.reference) is None:
+            scored = self.scored(self.held_out, range(len(self.held_out)), on_progress)
+        return measure(self.objective, self.held_out, scored)
 
-    def summed_loss(
-        self, store: TokenStore, examples: Sequence[int], on_progress: Callable[[], None]
-    ) -> tuple[float, float]:
-        """With what it is to be divided by."""
-        summed, divisor, size = 0.0, 0.0, _EVAL_EXAMPLES_PER_REPLICA * self.engine.layout.replicas
-        for start in range(0, len(examples), size):
-            packed = self._micro_batches(store, examples[start : start + size])
-            losses = self.engine.sequence_losses(packed.batches)
-            weighing = self.objective.weigh(packed.examples, losses.copy)
-            summed += float(weighing.weights @ losses) if weighing.summed_loss is None else weighing.summed_loss
-            divisor += weighing.divisor
+    def scored(self, dataset: Dataset, indices: Sequence[int], on_progress: Callable[[], None]) -> Values:
+        """The losses of all that those examples have scored."""
+        parts, size = [], _EVAL_EXAMPLES_PER_REPLICA * self.engine.layout.replicas
+        for start in range(0, len(indices), size):
+            parts.append(self.losses([item.scored for item in dataset.items(indices[start : start + size])]))
             on_progress()
-        return summed, divisor
+        return np.concatenate(parts)
+
+    def losses(self, examples: Sequence[Example]) -> Values:
+        """Of each sequence, with no gradient."""
+        return self.engine.sequence_losses(self._micro_batches(examples).batches) if any(examples) else np.empty(0)
 
     def first_micro_batch(self, step: int) -> MicroBatch:
         """The largest of that step, which is never an idle replica's."""
-        groups = self._packed(step).groups
+        groups = self._packed(step)[1].groups
         return micro_batch(max(groups, key=lambda group: computed_tokens(group, self._share)), self._share)
 
     def _pack_ahead(self, step: int) -> None:
@@ -118,13 +150,24 @@ class Trainer:
             is_hidden = self.engine.ranks.device.type == "cuda" and not torch.cuda.current_stream().query()
             self._data_seconds += 0 if is_hidden else time.perf_counter() - started
 
-    def _packed(self, step: int) -> _Packed:
-        return self._micro_batches(self.data.train, self.steps.examples(step))
+    def _packed(self, step: int) -> tuple[list[Item], _Packed]:
+        items = self.train.items(self.steps.examples(step))
+        return items, self._micro_batches([item.sequences for item in items])
+
+    def _check_reference(self, examples: Step, losses: Values, loss: float) -> None:
+        """Before its first update the model is its reference. For DPO, that makes the loss ln 2."""
+        assert examples.reference
+        error = np.abs(losses - examples.reference[0]).sum() / (losses.sum() + examples.labels)
+        if not error < TOLERANCES[self.engine.model.compute_dtype]:
+            raise RunError(
+                f"The first loss is {loss:.4f}: before any update, the model's log-probabilities differ from the "
+                f"stored reference's by {error:.2g} of themselves. Either the model is noisy in training, or those "
+                "are of other weights: then delete reference/ in the run's launch/ and in SHARDWISE_CACHE."
+            )
+        log.info("The first loss is %.4f, and the model agrees with its reference, as it must.", loss)
 
     def _way_past(self, step: int) -> str:
-        places = dict.fromkeys(
-            self.data.train.origin(index) or f"example {index + 1}" for index in sorted(self.steps.examples(step))
-        )
+        places = dict.fromkeys(map(self.data.train.place, sorted(self.steps.examples(step))))
         rows = "; ".join(list(places)[:_MOST_NAMED_ROWS])
         more = f"; and {len(places) - _MOST_NAMED_ROWS:,} more" if len(places) > _MOST_NAMED_ROWS else ""
         skipped = ",".join(map(str, sorted([*(self.config.run.skip_steps or ()), step])))
@@ -135,12 +178,13 @@ class Trainer:
             "If the next step fails too, look for broken weights, or start again with a lower optim.lr."
         )
 
-    def _micro_batches(self, store: TokenStore, numbers: Iterable[int]) -> _Packed:
-        layout, examples = self.engine.layout, [store[number] for number in numbers]
-        sequences = [sequence for example in examples for sequence in example]
-        by_replica = pack(sequences, layout.replicas, layout.micro_tokens, self._share)
+    def _micro_batches(self, examples: Sequence[Example]) -> _Packed:
+        layout, sequences = self.engine.layout, [sequence for example in examples for sequence in example]
+        by_replica = pack_together(
+            units_of(examples, self._together), layout.replicas, layout.micro_tokens, self._share
+        )
         own = micro_batches(by_replica[self.engine.replica], self._share, sequences)
-        return _Packed(examples, [group for groups in by_replica for group in groups], own)
+        return _Packed([group for groups in by_replica for group in groups], own)
 
 
 class _ForwardTimer:
@@ -166,13 +210,16 @@ class _ForwardTimer:
 
 
 def learning_rate(optim: Optim, step: int, total_steps: int) -> float:
-    """Steps count from 1. The decay would reach 0 one step after the last, so no step is wasted."""
+    """Steps count from 1. The decay would reach its end one step after the last, so no step is wasted."""
     warmup = math.ceil(round(optim.warmup_ratio * total_steps, 6)) if optim.warmup_steps is None else optim.warmup_steps
     if step <= warmup:
         return optim.lr * step / warmup
-    progress = (step - warmup - 1) / (total_steps - warmup)
-    factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return optim.lr * factors[optim.schedule]
+    decay = total_steps - warmup
+    if optim.schedule == "wsd":
+        decay = min(decay, math.ceil(round(optim.decay_ratio * total_steps, 6)))
+    progress = 0 if optim.schedule == "constant" else max(0, step - 1 - (total_steps - decay)) / decay
+    factor = (1 + math.cos(math.pi * progress)) / 2 if optim.schedule == "cosine" else 1 - progress
+    return optim.lr * (optim.min_lr_ratio + (1 - optim.min_lr_ratio) * factor)
 
 
 def updates_until(step: int, skipped: Collection[int] | None) -> int:

@@ -1,6 +1,6 @@
 """Every config key, with its type, default and meaning."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from functools import cache
 from typing import Any, Self
 
@@ -15,18 +15,20 @@ from shardwise.config.schema.data import Data
 from shardwise.config.schema.evaluation import Eval
 from shardwise.config.schema.hardware import Hardware
 from shardwise.config.schema.learning import Method, Model, Optim, Train
+from shardwise.config.schema.objective import ObjectiveSettings
 from shardwise.config.schema.run import CheckpointSettings, Monitor, Run
 from shardwise.config.schema.types import Section
 from shardwise.config.text import flatten, nest
 from shardwise.errors import UserError
 from shardwise.spec.layout import Layout
 
-LEARNED_SECTIONS = ("model", "data", "method", "train", "optim")
+LEARNED_SECTIONS = ("model", "data", "objective", "method", "train", "optim")
 
 
 class Config(Section):
     model: Model
     data: Data = Data()
+    objective: ObjectiveSettings = ObjectiveSettings()
     method: Method = Method()
     train: Train = Train()
     optim: Optim = Optim()
@@ -50,6 +52,11 @@ class Config(Section):
     def replicas(self) -> int:
         """Groups of devices that each work on their own micro-batches."""
         return self.world_size // self.parallel.devices_per_replica
+
+    @property
+    def tokens_key(self) -> Hashable:
+        """Configs with the same one have the same tokens."""
+        return self.model, self.data, self.objective.spec.rows
 
     def settings(self) -> dict[str, Any]:
         """Every value, by dotted key."""

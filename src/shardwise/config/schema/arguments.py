@@ -1,4 +1,4 @@
-"""Arguments for a chat template. No schema knows their types, so each is what its text spells."""
+"""Arguments for a chat template, and changes to a model's config. No schema types them, so each is what it spells."""
 
 import json
 import math
@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from shardwise.config.brackets import parse_brackets
+from shardwise.config.text import flatten
 
 # What transformers itself gives a template, or takes as an option of `apply_chat_template`.
 RESERVED_ARGUMENTS = (
@@ -37,6 +38,15 @@ def _arguments(value: Any) -> dict[str, Any]:
     return _typed(given)
 
 
+def _config_changes(value: Any) -> dict[str, Any]:
+    given = {} if value is None else parse_brackets(value)
+    if not isinstance(given, dict):
+        raise ValueError("name each key, as in model.config.rope_theta=1000000")
+    if unset := [key for key, each in flatten(given).items() if each is None]:
+        raise ValueError(f"{unset[0]} is null, which would change nothing. Give it a value, or leave it out")
+    return _typed(given)
+
+
 def _typed(value: Any) -> Any:
     """A run's config.yaml is read as text again, and must give the same values."""
     value = parse_brackets(value)
@@ -53,3 +63,4 @@ def _typed(value: Any) -> Any:
 
 
 TemplateArguments = Annotated[dict[str, Any], BeforeValidator(_arguments)]
+ConfigChanges = Annotated[dict[str, Any], BeforeValidator(_config_changes)]

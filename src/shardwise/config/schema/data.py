@@ -15,9 +15,14 @@ class Columns(Section):
     text: str | None = Field(None, description="The column with raw text to learn.")
     messages: str | None = Field(None, description="The column with a whole conversation.")
     system: str | None = Field(None, description="The column with the system prompt.")
+    chosen: str | None = Field(None, description="The column with the better reply of a pair.")
+    rejected: str | None = Field(None, description="The column with the worse one.")
     label: str | None = Field(
-        None, description="Train only on good replies: a yes-or-no column, or a test such as `rating>=4`."
+        None,
+        description="What marks a row as good: a yes-or-no column, or a test such as `rating>=4`. "
+        "`kto` learns from the bad ones too; any other objective leaves them out.",
     )
+    weight: str | None = Field(None, description="The column with each example's weight in the loss.")
     ignore: str | None = Field(None, description="Columns and message keys to disregard, as `a,b`.")
 
 

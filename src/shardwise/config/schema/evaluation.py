@@ -4,24 +4,22 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from shardwise.config.schema.types import Lines, Section, absolute
+from shardwise.config.schema.types import Lines, Section, own_function
+from shardwise.spec.tables import LOGPROBS, REWARDS
 
 METRICS = ("exact_match", "number")
 LOSS = "eval_loss"
 
 # These stand beside a metric's name, in `evaluate --json` or in metrics.jsonl.
-_TAKEN_NAMES = ("loss", "sets", "counts", "intervals", "change", "step", "seconds")
+_TAKEN_NAMES = ("loss", "sets", "counts", "intervals", "change", "step", "seconds", *REWARDS, *LOGPROBS)
 
 
 def _metric(text: str) -> str:
     if text in METRICS:
         return text
-    file, _, name = text.rpartition(":")
-    if not (file.endswith(".py") and name.isidentifier()):
-        raise ValueError(f"choose from {', '.join(METRICS)}, or name your own function as FILE.py:NAME")
-    if name in _TAKEN_NAMES:
+    if (name := metric_name(setting := own_function(text, METRICS))) in _TAKEN_NAMES:
         raise ValueError(f"the scores already have a field called {name}. Rename the function")
-    return f"{absolute(file)}:{name}"
+    return setting
 
 
 def _count(value: Any) -> Any:
@@ -43,19 +41,23 @@ class Eval(Section):
     max_new_tokens: int | None = Field(
         None, ge=1, description="The longest answer. Default: twice the longest reference, or more."
     )
-    select: str = Field(LOSS, description="What makes a step the best: `eval_loss`, the metric's name, or `NAME/SET`.")
+    select: str = Field(
+        LOSS,
+        description="What makes a step the best: `eval_loss`, `reward_accuracy`, `reward_margin`, the metric's name, "
+        "or `NAME/SET`.",
+    )
     patience: int | None = Field(None, ge=1, description="End the run after this many evaluations with no gain.")
     prompts: Lines = Field([], description="Prompts that the base and the tuned model answer when the run ends.")
 
     @property
     def selected(self) -> str:
         """`select`, as the field of an evaluation's line in metrics.jsonl."""
-        is_bare = self.select.partition("/")[0] in ("loss", *METRICS, (self.metric or "").rpartition(":")[2])
+        is_bare = self.select.partition("/")[0] in ("loss", *REWARDS, *METRICS, (self.metric or "").rpartition(":")[2])
         return f"eval_{self.select}" if is_bare else self.select
 
     @property
-    def selects_by_loss(self) -> bool:
-        return is_loss(self.selected)
+    def selects_by_answers(self) -> bool:
+        return self.selected.partition("/")[0].removeprefix("eval_") not in ("loss", *REWARDS)
 
     @property
     def used_metric(self) -> str | None:
@@ -68,9 +70,10 @@ class Eval(Section):
     def metric_file(self) -> str | None:
         return (self.metric or "").rpartition(":")[0] or None
 
-    def problem(self) -> str | None:
+    def problem(self, has_rewards: bool) -> str | None:
         """Why these settings do not work together."""
-        measured = [LOSS, *([f"eval_{metric_name(self.used_metric)}"] if self.used_metric else [])]
+        names = ["loss", *(REWARDS if has_rewards else ()), *filter(None, [metric_name(self.used_metric or "")])]
+        measured = [f"eval_{name}" for name in names]
         if self.selected.partition("/")[0] not in measured:
             more = "" if self.used_metric else ", or name a metric with eval.metric, and leave eval.generate above 0"
             return f"eval.select={self.select} is not measured. Choose {' or '.join(measured)}{more}."

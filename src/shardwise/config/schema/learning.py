@@ -1,16 +1,22 @@
-"""What is learned, apart from the data."""
+"""What is learned, apart from the data and the objective."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from shardwise.config.schema.types import MOST_COUNT, LocalPath, MethodName, Names, PathOrHubId, Section
+from shardwise.config.schema.arguments import ConfigChanges
+from shardwise.config.schema.types import MOST_COUNT, LocalPath, MethodName, Names, PathOrHubId, Section, listed
 from shardwise.spec.tables import LLAMA_TARGETS, METHODS, MethodSpec
 
 
 class Model(Section):
-    name: PathOrHubId = Field(description="Hub id or folder of the base model.")
+    name: PathOrHubId = Field(description="A Hub id, a model's folder, a finished run or an adapter's folder.")
     revision: str | None = Field(None, description="Branch, tag or commit on the Hub.")
+    adapter: LocalPath | None = Field(
+        None, description="A LoRA adapter to start from. `model=RUN` and the like set it."
+    )
+    new_tokens: Names = Field([], description="Tokens to add to the tokenizer and the model, as `[<plan>,</plan>]`.")
+    config: ConfigChanges = Field({}, description="Changes to config.json, such as `model.config.rope_theta=1000000`.")
     chat_template: LocalPath | None = Field(None, description="A Jinja file to use instead of the model's template.")
     balancing_loss: float = Field(0.0, ge=0, description="Weight of a mixture's own expert-balancing loss.")
     trust_remote_code: bool = Field(False, description="Run the Python files that come with the model.")
@@ -25,7 +31,7 @@ class Method(Section):
         list(LLAMA_TARGETS),
         min_length=1,
         description="The linear layers that get adapters, and `experts`. `all`, like the default, is every attention, "
-        "mixer and MLP projection, whatever the model calls them.",
+        "mixer and MLP projection, whatever the model calls them. `embed_tokens` and `lm_head` are trained whole.",
     )
 
     @model_validator(mode="after")
@@ -58,9 +64,17 @@ class Train(Section):
 
 
 class Optim(Section):
-    lr: float = Field(2e-5, gt=0, description="Peak learning rate of AdamW (0.9, 0.999, 1e-8). Adapters: 2e-4.")
+    lr: float = Field(2e-5, gt=0, description="Peak learning rate. Adapters: 2e-4. Other objectives have their own.")
+    betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], BeforeValidator(listed)] = Field(
+        [0.9, 0.999], min_length=2, max_length=2, description="AdamW's two decay rates."
+    )
+    eps: float = Field(1e-8, gt=0, description="AdamW's epsilon.")
     weight_decay: float = Field(0.0, ge=0, description="Applied to matrices only.")
     max_grad_norm: float = Field(1.0, ge=0, description="Gradients are clipped to this norm; 0 turns clipping off.")
-    schedule: Literal["constant", "linear", "cosine"] = Field("cosine", description="The rate after the warm-up.")
+    schedule: Literal["constant", "linear", "cosine", "wsd"] = Field(
+        "cosine", description="The rate after the warm-up. `wsd` stays at the peak, and then falls linearly."
+    )
+    decay_ratio: float = Field(0.1, gt=0, le=1, description="Share of the steps in which `wsd` falls.")
+    min_lr_ratio: float = Field(0.0, ge=0, le=1, description="The share of the peak that the rate falls to.")
     warmup_steps: int | None = Field(None, ge=0, le=MOST_COUNT, description="Wins over `optim.warmup_ratio`.")
     warmup_ratio: float = Field(0.03, ge=0, le=1, description="Share of the steps spent warming up.")

@@ -2,11 +2,11 @@
 
 import re
 from importlib.util import find_spec
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator
 
-from shardwise.config.schema.types import LocalPath, Names, Section, parse_brackets
+from shardwise.config.schema.types import LocalPath, Names, Section, listed
 from shardwise.errors import UserError
 
 TRACKERS = ("tensorboard", "wandb", "mlflow")  # each is also the name of its module, and of its extra
@@ -59,14 +59,9 @@ def _window(text: str) -> range:
     return range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
 
 
-def _numbers(value: Any) -> Any:
-    value = parse_brackets(value)
-    return value.replace(",", " ").split() if isinstance(value, str) else value
-
-
 class Run(Section):
     dir: LocalPath | None = Field(None, description="The run folder. Default: `runs/<recipe>-<hash>`.")
     stop_after: int | None = Field(None, ge=1, description="Save and stop after this step, for this launch only.")
-    skip_steps: Annotated[list[PositiveInt] | None, BeforeValidator(_numbers)] = Field(
+    skip_steps: Annotated[list[PositiveInt] | None, BeforeValidator(listed)] = Field(
         None, description="Steps that make no update, such as one whose loss is NaN. Default: those given before."
     )

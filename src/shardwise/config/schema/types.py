@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
@@ -40,6 +41,14 @@ def absolute(path: str) -> str:
     return str(typed_path(path))
 
 
+def own_function(text: str, built_in: Iterable[str]) -> str:
+    """`FILE.py:NAME`, with the file's path made absolute."""
+    file, _, name = text.rpartition(":")
+    if not (file.endswith(".py") and name.isidentifier()):
+        raise ValueError(f"choose from {', '.join(built_in)}, or name your own function as FILE.py:NAME")
+    return f"{absolute(file)}:{name}"
+
+
 def path_problem(path: str | os.PathLike[str]) -> str | None:
     """Why a run could not use it, or not record it."""
     if not is_text(whole := str(typed_path(os.fspath(path)))):
@@ -74,7 +83,7 @@ def _shell_lines(value: Any) -> Any:
     return [value] if isinstance(value, str) and _SHELL_TEST.match(value) else _lines(value)
 
 
-def _names(value: Any) -> Any:
+def listed(value: Any) -> Any:
     value = parse_brackets(value)
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
@@ -83,7 +92,7 @@ LocalPath = Annotated[str, AfterValidator(absolute)]
 PathOrHubId = Annotated[str, AfterValidator(absolute_unless_hub_id)]
 Lines = Annotated[list[str], BeforeValidator(_lines)]
 ShellLines = Annotated[list[str], BeforeValidator(_shell_lines)]
-Names = Annotated[list[str], BeforeValidator(_names)]
+Names = Annotated[list[str], BeforeValidator(listed)]
 Variables = Annotated[dict[str, str], BeforeValidator(parse_brackets)]
 
 

@@ -1,30 +1,45 @@
 """A row's columns become what is tokenised."""
 
-import shlex
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from shardwise.config.schema.data import Columns, Data
 from shardwise.data.formats import media, names
-from shardwise.data.formats.detect import RAW_TEXT, Shape, detect
+from shardwise.data.formats.conversation import joined, named_columns, read_conversation
+from shardwise.data.formats.detect import RAW_TEXT, Shape, detect, preference_pair
 from shardwise.data.formats.fields import Cells
-from shardwise.data.formats.messages import Conversation, is_message, read_weight
-from shardwise.data.formats.parts import read_parts
-from shardwise.data.formats.screening import Findings, chat_settings, ignored_names, is_good_row, mask_bad_replies
+from shardwise.data.formats.messages import Conversation, read_weight
+from shardwise.data.formats.numbers import numeric_columns, row_weight
+from shardwise.data.formats.pairs import Pair, read_pair, side_columns
+from shardwise.data.formats.screening import (
+    Findings,
+    chat_settings,
+    ignored_names,
+    is_good_row,
+    mask_bad_replies,
+    verdict_of,
+)
 from shardwise.data.formats.tokens import TOKEN_COLUMNS, read_tokens
-from shardwise.data.formats.tools import are_listed, read_tools
-from shardwise.data.formats.values import as_structure, as_text, as_yes_or_no, by_name, holds_text, plain
+from shardwise.data.formats.values import by_name, holds_text
 from shardwise.data.formats.verdicts import read_tests
-from shardwise.data.rows import RowError, TextBlock, excerpt
-from shardwise.data.store import NO_LABEL, TokenSequence
-from shardwise.errors import UserError, suggest
+from shardwise.data.rows import RowError, TextBlock
+from shardwise.data.store import IS_GOOD, NO_LABEL, WEIGHT, TokenSequence
+from shardwise.errors import UserError
+from shardwise.spec.tables import RowKind
 
 
 class LeftOut(NamedTuple):
     reason: str
 
 
-Content = Conversation | TextBlock | TokenSequence | LeftOut
+Content = Conversation | TextBlock | TokenSequence | Pair | LeftOut
+
+
+class Converted(NamedTuple):
+    shape: str  # its name
+    content: Content
+    numbers: dict[str, float]
 
 
 def check_columns(columns: Columns) -> None:
@@ -34,16 +49,24 @@ def check_columns(columns: Columns) -> None:
         )
     if columns.messages and (columns.prompt or columns.response):
         raise UserError("data.columns.messages is the whole conversation. Unset data.columns.prompt and .response.")
+    if bool(columns.chosen) != bool(columns.rejected) or (columns.chosen and columns.chosen == columns.rejected):
+        raise UserError(
+            "data.columns.chosen and data.columns.rejected name the two sides of a pair. Give each its own."
+        )
+    if columns.chosen and (columns.response or columns.text):
+        raise UserError("data.columns.chosen and .rejected are the replies. Unset data.columns.response and .text.")
     tested, ignored = {test.name for test in read_tests(columns.label)}, set(ignored_names(columns.ignore))
     if twice := (tested & ignored) | ((tested | ignored) & names.chosen_names(columns)):
         raise UserError(f"Two keys of data.columns name {min(twice)!r}, to different ends. Keep one.")
 
 
-def convert(written: dict[str, Any], data: Data, vocabulary: int, found: Findings) -> Iterator[tuple[str, Content]]:
-    """The row's examples, usually one, each with the name of its shape."""
+def convert(
+    written: dict[str, Any], data: Data, kind: RowKind, vocabulary: int, found: Findings
+) -> Iterator[Converted]:
+    """The row's examples, usually one. `kind` is what the objective wants."""
     if instances := _instances(written, data):
         for instance in instances:
-            yield from convert(instance, data, vocabulary, found)
+            yield from convert(instance, data, kind, vocabulary, found)
         return
     paths = [*(test.name for test in read_tests(data.columns.label)), *ignored_names(data.columns.ignore)]
     aside = frozenset(map(names.normalise, paths))
@@ -52,32 +75,50 @@ def convert(written: dict[str, Any], data: Data, vocabulary: int, found: Finding
     )
     set_aside = {name: value for name, value in by_name(written).items() if name in aside} if aside else {}
     media.check_row(row.fields | set_aside, names.chosen_names(data.columns), aside)
-    shape = _chosen_shape(row, data.columns, found) or detect(row.fields, row.written)
+    numbers = {WEIGHT: row_weight(row, data.columns, found)} if data.columns.weight else {}
     contents: list[Any]
-    if shape.text:
-        parts = [row.take(name) for name in shape.text]
-        contents = [parts[0] if isinstance(parts[0], TextBlock) else TextBlock(_join(parts, shape.text, "text"))]
-    elif shape.messages or shape.response:
-        contents = [_conversation(row, shape, data, aside, found)]
+    if sides := side_columns(row, data.columns, kind, found):
+        shape, pair = read_pair(row, sides, data, vocabulary, aside, found)
+        contents = [pair]
     else:
-        contents = _ready_tokens(row, data, vocabulary)
-    if not isinstance(contents[0], Conversation):
+        shape, contents = _single(row, data, vocabulary, aside, found)
+    if not isinstance(contents[0].chosen if sides else contents[0], Conversation):
         found.notes.update(f"data.{key} has no effect on {shape.name}." for key in chat_settings(data))
-    weights = {key: row.take(key) for key in names.ROW_WEIGHT if key in row.fields}
-    for name, value in row.fields.items():
-        is_lost = name not in row.read and holds_text(value) and not names.IDENTIFIER.fullmatch(name)
-        if is_lost and value != row.fields.get(shape.messages or ""):
-            found.notes.add(
-                f"the column {name!r} is not trained on. data.columns names what is; `a,b` joins two columns."
-            )
-    if data.message_weights == "use" and read_weight(weights) == 0:
+    if kind == "any":
+        numbers |= numeric_columns(written, row)
+    weights = {key: row.take(key) for key in names.ROW_WEIGHT if key in row.fields and key not in row.read}
+    if kind == "verdicts" and not sides:
+        numbers[IS_GOOD] = verdict_of(row, set_aside, data, found)
+    _note_lost_columns(row, [shape.messages or "", *(sides or ())], kind, found)
+    if numbers.get(WEIGHT) == 0 or (data.message_weights == "use" and read_weight(weights) == 0):
         contents = [LeftOut("every reply has weight 0")]
-    elif not is_good_row(row, set_aside, bool(shape.text), data, found):
+    elif IS_GOOD not in numbers and not is_good_row(row, set_aside, shape, data, found):
         contents = [LeftOut("data.columns.label marks it as bad")]
     elif isinstance(contents[0], Conversation):
         mask_bad_replies(contents[0], data, found)
     for content in contents:
-        yield shape.name, content
+        yield Converted(shape.name, content, numbers)
+
+
+def _single(row: Cells, data: Data, vocabulary: int, aside: frozenset[str], found: Findings) -> tuple[Shape, list[Any]]:
+    shape = _chosen_shape(row, data.columns, found) or detect(row.fields, row.written)
+    if shape.text:
+        parts = [row.take(name) for name in shape.text]
+        return shape, [parts[0] if isinstance(parts[0], TextBlock) else TextBlock(joined(parts, shape.text, "text"))]
+    if shape.messages or shape.response:
+        return shape, [read_conversation(row, shape, data, aside, found)]
+    return shape, _ready_tokens(row, data, vocabulary)
+
+
+def _note_lost_columns(row: Cells, learned: list[str], kind: RowKind, found: Findings) -> None:
+    """A copy of a `learned` one is not lost."""
+    pair = preference_pair(row.fields) if kind == "replies" else None
+    for name, value in row.fields.items():
+        is_lost = name not in row.read and holds_text(value) and not names.IDENTIFIER.fullmatch(name)
+        if is_lost and value not in map(row.fields.get, learned):
+            fix = "data.columns names what is; `a,b` joins two columns."
+            fix = "objective=dpo learns from both sides of a pair." if pair and name == pair[1] else fix
+            found.notes.add(f"the column {name!r} is not trained on. {fix}")
 
 
 def _instances(written: dict[str, Any], data: Data) -> list[dict[str, Any]]:
@@ -106,24 +147,7 @@ def _ready_tokens(row: Cells, data: Data, vocabulary: int) -> list[TokenSequence
 
 
 def _chosen_shape(row: Cells, columns: Columns, found: Findings) -> Shape | None:
-    def named(key: str, usual: tuple[str, ...] = ()) -> tuple[str, ...]:
-        value = getattr(columns, key)
-        if value is None:
-            present = tuple(name for name in usual if name in row.fields)[:1]
-            if not present:
-                raise RowError(f"set data.columns.{key} too. The columns are {', '.join(row.written)}.")
-            return present
-        parts = (value,) if row.has(value) else tuple(part.strip() for part in value.split(","))
-        missing = [part for part in parts if not row.has(part) and ("." not in part or row.take(part) is None)]
-        if len(missing) == len(parts):
-            raise RowError(
-                f"data.columns.{key} names {value!r}, but the columns are {', '.join(map(excerpt, row.written[:20]))}."
-                f"{suggest(parts[0], row.written)}"
-            )
-        found.notes.update(f"there is no column {part!r}, which data.columns.{key} names." for part in missing)
-        found.used.update((f"columns.{key}", part.strip()) for part in ",".join({*parts} - {*missing}).split(","))
-        return parts
-
+    named = partial(named_columns, row, columns, found)
     if columns.text:
         return Shape(RAW_TEXT, text=named("text"))
     if columns.messages:
@@ -135,104 +159,3 @@ def _chosen_shape(row: Cells, columns: Columns, found: Findings) -> Shape | None
         prompts, responses = named("prompt", names.PROMPT), named("response", names.RESPONSE)
         return Shape(f"{','.join(prompts)}/{','.join(responses)}", prompt=prompts, response=responses)
     return None
-
-
-def _conversation(row: Cells, shape: Shape, data: Data, aside: frozenset[str], found: Findings) -> Conversation:
-    notes, weighted = found.notes, data.message_weights == "use"
-    conversation = Conversation(
-        tools=read_tools(row.structure(names.TOOLS)), template_arguments=_template_arguments(row), aside=aside
-    )
-    if shape.messages:
-        conversation.extend(as_structure(row.take(shape.messages), shape.messages), notes, weighted)
-    else:
-        conversation.extend(row.structure(("history",)) or [], notes, weighted)
-        _add_turn(conversation, "user", row, shape.prompt, notes, weighted)
-        _add_turn(conversation, "assistant", row, shape.response, notes, weighted)
-    _add_system(conversation, row, data, found)
-    found.used.add(("conversation", ""))
-    first = conversation.messages[0] if conversation.messages else {}
-    if conversation.tools and first.get("role") == "system" and are_listed(conversation.tools, first["content"]):
-        conversation.tools = None
-        notes.add("the system prompt lists the tools, so the chat template does not list them again.")
-    return conversation
-
-
-def _template_arguments(row: Cells) -> dict[str, Any]:
-    given = row.structure(("chat_template_kwargs",)) or {}
-    if not isinstance(given, dict):
-        raise RowError(f'chat_template_kwargs must be like {{"enable_thinking": false}}, not {excerpt(plain(given))}.')
-    arguments = {str(key): value for key, value in plain(given).items() if value is not None}
-    if (thinking := as_yes_or_no(row.first(("enable_thinking",)))) is not None:
-        arguments.setdefault("enable_thinking", thinking)
-    return arguments
-
-
-def _add_turn(
-    conversation: Conversation, role: str, row: Cells, columns: tuple[str, ...], notes: set[str], weighted: bool
-) -> None:
-    values = [row.take(name) for name in columns]
-    entries = [values[0]] if isinstance(values[0], dict) else values[0]
-    if not (isinstance(entries, list) and entries and is_message(entries[0])):
-        conversation.say(role, _join(values, columns, "prompt" if role == "user" else "response"))
-        return
-    if any(map(holds_text, values[1:])):
-        raise RowError(f"{columns[0]} is a conversation, so {columns[1]} cannot be joined to it. Name it alone.")
-    before = len(conversation.messages)
-    conversation.extend(entries, notes, weighted)
-    messages = conversation.messages
-    if role == "user":
-        conversation.untrained.update(range(before, len(messages)))  # replies inside the prompt are context
-        return
-    repeated = messages[before + (messages[before]["role"] == "system" != messages[0]["role"]) :]
-    if before and messages[:before] == repeated[:before]:  # the reply repeats its prompt
-        del messages[:before]
-        conversation.shift(-before)
-
-
-def _add_system(conversation: Conversation, row: Cells, data: Data, found: Findings) -> None:
-    chosen = data.columns.system
-    own = row.take(chosen) if chosen else row.first(names.SYSTEM)
-    if chosen and (own is not None or row.has(chosen)):
-        found.used.add(("columns.system", chosen))
-    elif chosen:
-        found.notes.add(f"there is no column {chosen!r}, which data.columns.system names.")
-    if isinstance(own, dict):  # Gemini's is a message
-        own = own.get("parts", own.get("content", own))
-    own = read_parts(own).text if isinstance(own, list | dict) else "" if own is None else as_text(own, "system")
-    messages = conversation.messages
-    if not (messages and messages[0]["role"] == "system"):
-        if own.strip() or data.system:
-            messages.insert(0, {"role": "system", "content": own})
-            conversation.shift(1)
-    elif own.strip() and own != messages[0]["content"]:
-        raise RowError("it has one system prompt in a column and another among its messages. Keep one.")
-    if data.system and not messages[0]["content"].strip():
-        messages[0]["content"] = data.system
-        found.used.add(("system", ""))
-
-
-def _join(values: list[Any], columns: tuple[str, ...], key: str) -> str:
-    texts = []
-    for value, name in zip(values, columns, strict=True):
-        if isinstance(value, dict | list):
-            fix = "Store it as a string"
-            if inside := _path_to_text(value):
-                named = ",".join(f"{name}.{inside}" if other == name else other for other in columns)
-                fix += f", or name a part of it, such as {shlex.quote(f'data.columns.{key}={named}')}"
-            raise RowError(f"{name} must be text, not {excerpt(plain(value))}. {fix}.")
-        if value is not None or all(other is None for other in values):
-            texts.append(as_text(value, name))
-    return texts[0] if len(texts) == 1 else "\n\n".join(text for text in texts if text.strip())
-
-
-def _path_to_text(value: list[Any] | dict[str, Any]) -> str | None:
-    """Within an object, only a key that is known to hold the text."""
-    keys = (
-        [0]
-        if isinstance(value, list)
-        else [key for key in ("text", "content", "value", *names.RESPONSE) if key in value]
-    )
-    inner = value[keys[0]] if value and keys else None  # type: ignore[index]
-    if not isinstance(inner, list | dict):
-        return None if inner is None else str(keys[0])
-    return (rest := _path_to_text(inner)) and f"{keys[0]}.{rest}"

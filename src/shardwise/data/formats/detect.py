@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from shardwise.data.formats import names
@@ -27,6 +27,7 @@ class Shape(NamedTuple):
     prompt: tuple[str, ...] = ()
     response: tuple[str, ...] = ()
     text: tuple[str, ...] = ()
+    is_pair: bool = False
 
 
 def detect(fields: dict[str, Any], written: list[str]) -> Shape:
@@ -38,13 +39,10 @@ def detect(fields: dict[str, Any], written: list[str]) -> Shape:
 
     if "input_ids" in fields:
         return Shape(READY_TOKENS)
-    conversation = next((name for name in names.CONVERSATION if _is_conversation(fields.get(name), name)), None)
+    conversation = conversation_column(fields)
     # UltraFeedback has the better conversation once more, as `messages`.
     if (pair := preference_pair(fields)) and not (conversation and fields[conversation] == fields[pair[0]]):
-        raise RowError(
-            f"these are preference pairs ({', '.join(pair)}), and Shardwise trains on single replies. "
-            f"To train on the better ones alone, set {_preference_fix(fields, pair[0], setting)}."
-        )
+        raise _pairs_under_sft(fields, pair, setting)
     if conversation:
         return Shape("ShareGPT" if conversation == "conversations" else "messages", messages=conversation)
     prompts = [name for name in names.PROMPT if name in fields]
@@ -61,6 +59,8 @@ def detect(fields: dict[str, Any], written: list[str]) -> Shape:
         known = {("instruction", "output"): "Alpaca", ("instruction", "response"): "Dolly"}
         name = known.get((prompts[0], responses[0]), f"{prompts[0]}/{responses[0]}")
         return Shape(name, prompt=(prompts[0], *context), response=(responses[0],))
+    if "text" not in fields and (pair := preference_pair(fields, names.OTHER_PAIRS)):
+        raise _pairs_under_sft(fields, pair, setting)
     if is_only_a_message(fields):
         raise RowError('the row is one message. Put each whole conversation in a row, as {"messages": [...]}.')
     others = [name for name in spelled if name != "text" and not names.IDENTIFIER.fullmatch(name)]
@@ -81,9 +81,15 @@ def detect(fields: dict[str, Any], written: list[str]) -> Shape:
     )
 
 
-def preference_pair(fields: dict[str, Any]) -> tuple[str, str] | None:
+def conversation_column(fields: dict[str, Any]) -> str | None:
+    return next((name for name in names.CONVERSATION if _is_conversation(fields.get(name), name)), None)
+
+
+def preference_pair(
+    fields: dict[str, Any], known: Iterable[tuple[str, str]] = names.PREFERENCE
+) -> tuple[str, str] | None:
     """The columns of the better and the worse reply. A yes or a no under such a name marks the row's own reply."""
-    pair = next((pair for pair in names.PREFERENCE if all(name in fields for name in pair)), None)
+    pair = next((pair for pair in known if all(name in fields for name in pair)), None)
     if pair and as_yes_or_no(fields[pair[0]]) is not None and fields.keys() & {*names.CONVERSATION, *names.RESPONSE}:
         return None
     return pair
@@ -140,10 +146,18 @@ def _conversation_in(value: Any, name: str) -> str | None:
     return name if is_conversation(value) else None
 
 
+def _pairs_under_sft(fields: dict[str, Any], pair: tuple[str, str], setting: Setting) -> RowError:
+    alone = f" To train on the better ones alone, set {_preference_fix(fields, pair[0], setting)}."
+    return RowError(
+        f"these are preference pairs ({', '.join(pair)}), and objective=sft learns single replies. "
+        f"Set objective=dpo to learn from both sides.{'' if 'prompt_ids' in fields else alone}"
+    )
+
+
 def _preference_fix(fields: dict[str, Any], better: str, setting: Setting) -> str:
     reply = fields[better]
     prompt = next((name for name in (*names.CONVERSATION, *names.PROMPT) if name in fields), None)
-    if prompt is None or (is_conversation(reply) and _begins_with_a_prompt(as_structure(reply, better))):
+    if prompt is None or begins_with_a_prompt(reply):
         return setting("messages" if _is_list(reply) else "text", better)
     if isinstance(fields[prompt], dict) and "messages" in fields[prompt]:
         prompt += ".messages"
@@ -152,7 +166,10 @@ def _preference_fix(fields: dict[str, Any], better: str, setting: Setting) -> st
     return f"{setting('prompt', prompt)} {setting('response', better)}"
 
 
-def _begins_with_a_prompt(messages: list[Any]) -> bool:
+def begins_with_a_prompt(reply: Any) -> bool:
+    """Whether it is a whole conversation."""
+    if not is_conversation(reply):
+        return False
     first = Conversation()
-    first.extend(messages[:1], set(), weighted=False)
+    first.extend(as_structure(reply, "it")[:1], set(), weighted=False)
     return first.messages[0]["role"] in ("system", "user")

@@ -98,6 +98,7 @@ class Marks:
         else:
             setting = shlex.quote(f"data.columns.label={f'{label},' if label else ''}{path}{test}")
             fix = f"If it does, set {setting} to train only on the good ones; any NAME=VALUE or NAME>=N works."
+            fix += " With objective=kto, the bad ones are learned from too." if holder == "column" else ""
         shown = f"{value:g}" if isinstance(value, float) else excerpt(value)
         # Not spelled out: pasted unread, it would train the bad replies.
         ignore = "If it says no such thing, list it as data.columns.ignore=NAME,NAME."

@@ -163,6 +163,7 @@ def read_weight(fields: dict[str, Any]) -> int | None:
                 fix = "Change the weights to 0 and 1"
                 if key != "masked" and isinstance(as_value(fields[key]), float):
                     fix += f", or set 'data.columns.label={key}>0' to train in full on every reply above 0"
+                    fix += ", or name a row's column in data.columns.weight to weigh by it"
                 raise RowError(f"{key} is {excerpt(fields[key])}, but a reply is either trained (1) or not (0). {fix}.")
             weights.append(int(says_yes != (key == "masked")))
     return min(weights, default=None)

@@ -27,6 +27,14 @@ ROW_WEIGHT = ("weight", "loss_weight")
 WEIGHT = (*ROW_WEIGHT, "train", "training", "trainable", "loss", "loss_mask", "step_loss_mask")
 PREFERENCE = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
 
+# These are looked for only where a row has no other shape, or the objective wants pairs.
+OTHER_PAIRS = (
+    *((f"chosen_{word}", f"rejected_{word}") for word in ("response", "completion", "answer", "ids")),
+    ("response_chosen", "response_rejected"),
+    ("chatgpt", "llama2_13b_chat"),  # Intel's first Orca pairs
+)
+SIDES = tuple(name for pair in (*PREFERENCE, *OTHER_PAIRS) for name in pair)
+VERDICT = ("label", "kto_tag")
 LABEL_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "response_mask", "loss_mask", "loss_masks")
 # Ways to say where the examples of a packed row begin.
 LENGTHS = ("seq_lengths", "seq_lens", "seqlens", "sequence_lengths", "doc_lens")
@@ -59,7 +67,8 @@ def normalise(name: str) -> str:
     return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", "_", name)).strip("_").lower()
 
 
+@lru_cache
 def chosen_names(columns: Columns) -> frozenset[str]:
     """The columns that are named as holding what is learned."""
-    values = (columns.prompt, columns.response, columns.text, columns.messages, columns.system)
+    values = columns.model_dump(exclude={"label", "weight", "ignore"}).values()
     return frozenset(normalise(name) for value in values if value for name in value.split(","))

@@ -7,11 +7,12 @@ from typing import Any
 
 from shardwise.config.schema.data import Data
 from shardwise.data.formats import names
-from shardwise.data.formats.detect import preference_pair
+from shardwise.data.formats.detect import Shape, preference_pair
 from shardwise.data.formats.fields import Cells
 from shardwise.data.formats.marks import Marks, leaves
 from shardwise.data.formats.messages import Conversation
-from shardwise.data.formats.verdicts import as_path, read_tests
+from shardwise.data.formats.verdicts import as_path, as_value, read_tests, says_yes
+from shardwise.data.rows import RowError, excerpt
 
 _SIDE = re.compile(r"chosen|rejected|preferred")
 _CLASS = re.compile(r"label|categor|class|intent|sentiment|topic", re.IGNORECASE)
@@ -39,17 +40,39 @@ def chat_settings(data: Data) -> list[str]:
     return [key for key, is_set in settings.items() if is_set] + [f"template_args.{n}" for n in data.template_args]
 
 
-def is_good_row(row: Cells, set_aside: dict[str, Any], is_raw_text: bool, data: Data, found: Findings) -> bool:
+def is_good_row(row: Cells, set_aside: dict[str, Any], shape: Shape, data: Data, found: Findings) -> bool:
     if (beside := _unexplained([row.unread() | set_aside], data, found)) is None:
         return False
+    if shape.is_pair:  # its names say which side is the better
+        return True
     # Of a preference pair the user has picked one side, and lists of other candidates have verdicts of their own.
     if preference_pair(row.fields):
         beside = [(path, value) for path, value in beside if not _SIDE.search(path)]
     if data.columns.response and _CLASS.search(data.columns.response):  # its number is no verdict on a class's name
         beside = [(path, value) for path, value in beside if not (_NUMBER.fullmatch(path) and str(value).isdigit())]
     beside = [(path, value) for path, value in beside if not (isinstance(value, list) and value[1:] and "." in path)]
-    found.marks.observe("column", beside, found.where, is_raw_text)
+    found.marks.observe("column", beside, found.where, bool(shape.text))
     return True
+
+
+def verdict_of(row: Cells, set_aside: dict[str, Any], data: Data, found: Findings) -> bool:
+    """For an objective that learns from the bad rows too. One that says neither is a mistake."""
+    fix = "Name the column that marks it as good or bad in data.columns.label, as NAME, NAME=VALUE or NAME>=N."
+    if tests := read_tests(data.columns.label):
+        fields = row.unread() | set_aside
+        said = [path for path, value in leaves(fields) if as_value(value) != ""]
+        if silent := [test.name for test in tests if not any(_is_inside(path, test.name) for path in said)]:
+            raise RowError(
+                f"data.columns.label tests {silent[0]}, and this row has none. Fill it in, or remove the row."
+            )
+        return _unexplained([fields], data, found) is not None
+    if as_value(mark := "" if (cell := row.first(names.VERDICT)) is None else cell) == "":
+        raise RowError(
+            f"objective=kto needs each reply's verdict, and this row has no label. {fix} objective=sft needs none."
+        )
+    if (verdict := says_yes(as_value(mark))) is None:
+        raise RowError(f"its label is {excerpt(mark)}, which is neither yes nor no. {fix}")
+    return verdict
 
 
 def mask_bad_replies(conversation: Conversation, data: Data, found: Findings) -> None:

@@ -20,7 +20,7 @@ _HARMLESS = ("special_tokens_mask", "word_ids")
 
 def read_tokens(fields: dict[str, Any], vocabulary: int) -> list[TokenSequence]:
     """The row's examples: several if it is packed. Labels line up with the ids, as in transformers."""
-    lists = {name: _integers(fields[name], name) for name in TOKEN_COLUMNS if name in fields}
+    lists = {name: integers(fields[name], name) for name in TOKEN_COLUMNS if name in fields}
     tokens = lists["input_ids"]
     for name, values in lists.items():
         if name in _PER_TOKEN and len(values) != len(tokens):
@@ -109,7 +109,7 @@ def _check_other_columns(fields: dict[str, Any], length: int) -> None:
             )
 
 
-def _integers(value: Any, name: str) -> Integers:
+def integers(value: Any, name: str) -> Integers:
     values = as_structure(value, name)
     if isinstance(values, list) and {*map(type, values)} <= {int, bool}:
         try:

@@ -36,7 +36,7 @@ class CellReader:
         self._structures = (_NEVER_TEXT - names.chosen_names(columns)) | set(whole["messages"])
         self._is_chat = not (columns.text or columns.messages)
         self._prompts = set(whole["prompt"] or names.PROMPT)
-        self._replies = set(whole["response"] or (*names.RESPONSE, "chosen", "rejected"))
+        self._replies = {*whole["chosen"], *whole["rejected"], *(whole["response"] or (*names.RESPONSE, *names.SIDES))}
 
     def of_table(self, row: Row) -> Row:
         return self._read(row, is_table=True)

@@ -56,7 +56,7 @@ def read_rows(path: Path, columns: Columns, notes: Notes, encoding: str | None =
         file.stream.seek(0)
         if named == "json" or _JSON_START.match(beginning):
             yield from map(cells.of_record, read_json(path, file))
-        elif named == "table" or columns.response or (named == "text" and _has_tab_header(beginning)):
+        elif named == "table" or columns.response or columns.chosen or (named == "text" and _has_tab_header(beginning)):
             yield from map(cells.of_table, read_table(path, file, columns, notes))
         elif named == "text":
             yield from _read_text(path, file)

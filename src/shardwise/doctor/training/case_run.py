@@ -81,9 +81,8 @@ class CaseRun:
         self.begin("saving")
         writer.save(last, background=True)
         if last == STEPS:  # beside the writing, as in a real run
-            assert self.data.eval
             self.begin("the evaluation, beside a save")
-            self.losses.append(trainer.evaluate(self.data.eval))
+            self.losses.append(trainer.evaluate()["loss"].mean())
         writer.wait()
         self.fast_paths = trainer.engine.model.fast_paths
         if "flash_attention_3" in self.fast_paths:  # it is switched on for the whole process

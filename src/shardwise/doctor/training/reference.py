@@ -3,6 +3,7 @@
 Of Shardwise's model code it takes only the choice of class, and the adapters' targets and first values.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -55,21 +56,31 @@ def load(folder: Path, method: str) -> Any:
     return model
 
 
-def train(config: Config, rows: list[Row], eval_rows: list[Row]) -> Trained:
-    """One pass over the rows in their order, at a constant rate."""
+def supervised(model: Any, rows: list[Any]) -> Tensor:
+    return torch.stack([summed_loss(model, row) for row in rows]).double().sum() / label_count(rows)
+
+
+def train(
+    config: Config, rows: list[Any], eval_rows: list[Any], loss_of: Callable[..., Tensor] = supervised
+) -> Trained:
+    """One pass over the rows in their order, at a constant rate. `loss_of` gets the model and a step's rows."""
     model = load(Path(config.model.name), config.method.name)
     architecture = folder_architecture(Path(config.model.name), config.model)
     trained = {architecture.ties.get(name, name): parameter for name, parameter in model.named_parameters()}
     if config.method.adapters:
         from peft import get_peft_model
 
-        model = get_peft_model(model, lora_config(config, architecture, model))
+        tables = {name: trained[name] for name in architecture.trained_tables(config.method)}
+        settings = lora_config(config, architecture, model)
+        settings.modules_to_save, settings.ensure_weight_tying = None, False
+        model = get_peft_model(model, settings)
         names = {theirs: ours for ours, theirs in peft_names(architecture, config.method).items()}
         trained = {names[name.replace(".default", "")]: p for name, p in model.named_parameters() if p.requires_grad}
+        trained |= {name: table.requires_grad_() for name, table in tables.items()}
     else:  # text does not reach a tower for images, and `from_pretrained` thaws what the class has frozen
         for name, parameter in empty_model(model.config).named_parameters():
             model.get_parameter(name).requires_grad_(parameter.requires_grad)
-        summed_loss(model, max(rows, key=lambda row: len(row["labels"]))).backward()
+        loss_of(model, rows[: config.train.batch_size]).backward()
         trained = {name: parameter for name, parameter in trained.items() if parameter.grad is not None}
         model.zero_grad()
     for name, parameter in trained.items():
@@ -77,26 +88,24 @@ def train(config: Config, rows: list[Row], eval_rows: list[Row]) -> Trained:
             parameter.data = initial_adapter(name, tuple(parameter.shape), config.train.seed)
     initial = {name: parameter.detach().clone() for name, parameter in trained.items()}
     groups = [{"params": [p], "weight_decay": config.optim.weight_decay * (p.ndim > 1)} for p in trained.values()]
-    optimizer = torch.optim.AdamW(groups, config.optim.lr)
+    optimizer = torch.optim.AdamW(
+        groups, config.optim.lr, (config.optim.betas[0], config.optim.betas[1]), config.optim.eps
+    )
 
     steps = []
     model.train()
     for start in range(0, len(rows), config.train.batch_size):
-        batch, loss = rows[start : start + config.train.batch_size], 0.0
-        for row in batch:
-            share = summed_loss(model, row) / label_count(batch)
-            share.backward()
-            loss += share.item()
+        (loss := loss_of(model, rows[start : start + config.train.batch_size])).backward()
         for parameter in trained.values():
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         norm = torch.cat([p.grad.flatten() for p in trained.values()]).double().norm().item()
         torch.nn.utils.clip_grad_norm_(trained.values(), config.optim.max_grad_norm)
         optimizer.step()
         optimizer.zero_grad()
-        steps.append({"loss": loss, "grad_norm": norm})
+        steps.append({"loss": loss.item(), "grad_norm": norm})
     return Trained(
         steps=steps,
-        eval_loss=mean_loss(model.eval(), eval_rows),
+        eval_loss=loss_of(model.eval(), eval_rows).item(),
         initial=initial,
         weights={name: parameter.detach() for name, parameter in trained.items()},
         exp_avg={name: optimizer.state[parameter]["exp_avg"] for name, parameter in trained.items()},

@@ -9,10 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise.data.packing import MicroBatch
+from shardwise.data.packing import MicroBatch, Values
 from shardwise.data.store import NO_LABEL
 from shardwise.engines.mesh.exchange import GROUPS, all_tokens, own_shard
 from shardwise.model.attention import Kernel, Scoring
@@ -32,8 +33,15 @@ def own_tokens(batch: MicroBatch, mesh: DeviceMesh) -> MicroBatch:
         """A rank that has no label gets one that counts for nothing."""
         return values[mine] if mine.any() else np.full(1, absent, values.dtype)
 
+    def late_weights(own_losses: Values) -> Values:
+        """A sequence's labels are spread over the ranks."""
+        assert batch.late_weights
+        dist.all_reduce(losses := torch.from_numpy(own_losses).to(mesh.device_type), group=mesh.get_group())
+        return batch.late_weights(losses.cpu().numpy())
+
     return replace(
         batch,
+        late_weights=batch.late_weights and late_weights,
         first_row=start,
         tokens=shard(batch.tokens),
         positions=shard(batch.positions),

@@ -50,7 +50,7 @@ class PipelineStage:
             inputs, output = in_flight.pop((action.chunk, action.batch))
             gradient = self._inbox.pop(action, None)
             if gradient is None:
-                losses.append(output.detach())
+                losses.append(batches[action.batch].losses)
                 gradient = torch.full_like(output, scale)
             before_backward(action.batch == len(batches) - 1)
             output.backward(gradient)

@@ -68,9 +68,9 @@ class ZeroEngine(Engine):
         losses = []
         for number, batch in enumerate(batches, 1):
             self.wrapper.set_gradient_accumulation_boundary(number == len(batches))
-            loss = self.wrapper(batch=Batch(batch, self.ranks.device))
+            loss = self.wrapper(batch=(own := Batch(batch, self.ranks.device)))
             self.wrapper.backward(loss * (scale * self.ranks.size))  # DeepSpeed takes the mean over ranks
-            losses.append(loss.detach())
+            losses.append(own.losses)
         return losses
 
     def update(self, lr: float) -> float:

@@ -11,6 +11,7 @@ from shardwise.evaluation.marker import Marker
 from shardwise.evaluation.metrics import Metric
 from shardwise.evaluation.scorer import Scorer, ScoringError
 from shardwise.evaluation.task import Subject, Task
+from shardwise.objectives.base import ObjectiveError
 from shardwise.run.best import Best
 from shardwise.run.lifecycle import Reason
 from shardwise.run.metrics import Line, read_evaluations
@@ -109,11 +110,10 @@ class Evaluation(Observer):
         return step % self._every == 0 or step == self._trainer.steps.total
 
     def _evaluate(self, step: int) -> None:
-        sets = self._store.sets()
-        sums = {name: self._trainer.summed_loss(self._store, each, self._on_progress) for name, each in sets.items()}
-        summed, divisor = map(sum, zip(*sums.values(), strict=True))
-        line: Line = {"step": step, "eval_loss": summed / (divisor or 1)}
-        line |= {f"eval_loss/{name}": own / (over or 1) for name, (own, over) in sums.items() if len(sets) > 1}
+        sets, measures = self._store.sets(), self._trainer.evaluate(self._on_progress, untrained=not step)
+        line: Line = {"step": step} | {f"eval_{name}": each.mean() for name, each in measures.items()}
+        for name, each in measures.items() if len(sets) > 1 else ():
+            line |= {f"eval_{name}/{own}": each.mean(among) for own, among in sets.items() if each.sizes[among].any()}
         if self._answering:
             line |= self._answering(Subject.of_step(step, self._exporter.weights(step).path if step else None))
         self._measuring.write(line | ({} if self._is_due(step) else {"rung": True}))
@@ -152,6 +152,6 @@ class Evaluation(Observer):
             yield
         except StoppedError as stopped:
             self._ending = stopped.reason
-        except ScoringError as error:
+        except (ScoringError, ObjectiveError) as error:
             self._ending, self._failure = Reason.ERROR, error
         self._exporter.release()

@@ -17,6 +17,7 @@ from shardwise.planner.flops import peak_flops, step_flops
 from shardwise.run.lifecycle import Reason
 from shardwise.run.log import PROGRESS
 from shardwise.run.metrics import Line, append_metrics, seconds_left
+from shardwise.spec.tables import REWARDS
 from shardwise.units import GIB, format_clock
 from shardwise.worker.connect import Worker
 from shardwise.worker.loop import Observer
@@ -54,6 +55,7 @@ class Measuring(Observer):
         line = {
             "step": result.step,
             "loss": result.loss,
+            **result.measures,
             "grad_norm": result.grad_norm,
             "lr": result.lr,
             "tokens": result.tokens,
@@ -67,6 +69,7 @@ class Measuring(Observer):
             "wait_seconds": round(mean_wait(readies, waits), 6),
             "save_seconds": round(between["save_seconds"], 6),
             "eval_seconds": round(between["eval_seconds"], 6),
+            **{key: round(between[key], 6) for key in ["reference_seconds"] if key in between},
             "slowest_rank": readies.index(max(readies)),
         }
         self.write(line)
@@ -75,7 +78,8 @@ class Measuring(Observer):
             self._logged_at = time.monotonic()
             left = format_clock(seconds_left(list(self._recent), self._total_steps) or 0)
             progress = f"step {result.step}/{self._total_steps}"
-            figures = f"loss {result.loss:.4f}  {line['tokens_per_s']:.0f} tokens/s"
+            accuracy = f"accuracy {line[REWARDS[0]]:.0%}  " if REWARDS[0] in line else ""
+            figures = f"loss {result.loss:.4f}  {accuracy}{line['tokens_per_s']:.0f} tokens/s"
             log.info("%s  %s  %s left", progress, figures, left, extra=PROGRESS)
 
     def write(self, line: Line) -> None:

@@ -3,15 +3,46 @@
 from pathlib import Path
 from typing import Any
 
+from shardwise.config.schema.learning import Model
 from shardwise.errors import UserError
 from shardwise.stored.tensors import read_model_json
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+TEMPLATE = "chat_template.jinja"
 PROCESSOR_TEMPLATES = ("chat_template.json", "processor_config.json")  # a vision model may have its template only there
 
 
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in TOKENIZER_FILES)
+
+
+def tokenizer_home(model: Model, base: Path) -> Path:
+    """An adapter comes with the tokenizer that it was trained with, or else has its base's."""
+    return Path(model.adapter) if model.adapter and has_tokenizer(Path(model.adapter)) else base
+
+
+def tokenizer_of(model: Model, base: Path) -> Any:
+    """The one that a new run trains with."""
+    from transformers import AddedToken
+
+    if not has_tokenizer(home := tokenizer_home(model, base)):
+        raise UserError(
+            f"model.name={model.name} has no tokenizer, so it can train only on rows of input_ids, and takes no "
+            "model.new_tokens. Save its tokenizer into that folder."
+        )
+    beside_adapter = (
+        [str(path) for path in Path(model.adapter).glob(TEMPLATE)] if model.adapter and home == base else []
+    )
+    tokenizer = load_tokenizer(home, model.chat_template or next(iter(beside_adapter), None))
+    for token in model.new_tokens:
+        if tokenizer.convert_tokens_to_ids(token) not in (None, tokenizer.unk_token_id) or token == tokenizer.unk_token:
+            raise UserError(
+                f"model.new_tokens has {token}, which the tokenizer has already. Leave it out. To train its rows "
+                "beside adapters, add embed_tokens and lm_head to method.targets."
+            )
+        # The template's own markers are left out of an answer, and any other is part of it.
+        tokenizer.add_tokens(AddedToken(token, normalized=False, special=token in str(tokenizer.chat_template or "")))
+    return tokenizer
 
 
 def load_tokenizer(folder: Path, template_file: str | None = None) -> Any:
@@ -50,9 +81,12 @@ def read_template(path: str) -> str:
         raise UserError(f"model.chat_template={path}: {reason}. Name a Jinja file.") from None
 
 
-def configured_end_ids(folder: Path) -> list[int]:
+def configured_end_ids(folder: Path, adapter: str | None = None) -> list[int]:
     """The tokens that the model's own files say generation stops on."""
-    paths = [path for path in (folder / "config.json", folder / "generation_config.json") if path.is_file()]
+    folders = [folder, *([Path(adapter)] if adapter else [])]
+    paths = [
+        each / name for each in folders for name in ("config.json", "generation_config.json") if (each / name).is_file()
+    ]
     return list(dict.fromkeys(token for path in paths for token in end_ids(read_model_json(path))))
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from shardwise.data.model_files import configured_end_ids, load_tokenizer
+from shardwise.stored.tokenizer import configured_end_ids, load_tokenizer
 from tests.data.toys import CHATML, chat, jsonl, save_tokenizer, trained
 
 ROW = jsonl({"messages": chat("Hi", "Hello")})

@@ -1,0 +1,2 @@
+# Odds-ratio preference optimisation: SFT and preference in one stage, on pairs, with no reference.
+name: orpo

@@ -1,0 +1,2 @@
+# Supervised fine-tuning: the mean cross-entropy of the replies.
+name: sft
