@@ -22,8 +22,8 @@ pytest_plugins = ["tests.runs.project", "tests.chat_project", "tests.launchers.p
 collect_ignore = ["oldest"]  # `make test-oldest` names its file, in an environment of its own
 
 LONGEST_GROUPS = """
-    test_training_jobs 2-ranks-compiled 2-ranks-families 2-ranks-objectives test_families test_scheduler test_doctor_training
-    2-ranks test_real_model test_trace
+    test_training_jobs 2-ranks-compiled 2-ranks-families 2-ranks-objectives test_families test_scheduler
+    test_doctor_training 2-ranks test_real_model test_trace
     test_memory 4-ranks test_compiling 3-ranks 8-ranks
 """.split()  # noqa: SIM905
 

@@ -8,17 +8,17 @@ from safetensors.torch import save_file
 from shardwise.checkpoint.format import FileEntry, Manifest, commit
 from shardwise.config import compose
 from shardwise.doctor.training import reference
-from shardwise.doctor.training.reference import label_count, load, mean_loss, summed_loss
+from shardwise.doctor.training.reference import label_count, load, mean_loss, summed_loss, supervised
 from tests.objectives import plain
 from tests.parity.cases import BATCH, LR, MAX_GRAD_NORM, RANK, SAVE_AT, STEPS, WEIGHT_DECAY
 
-__all__ = ["label_count", "load", "mean_loss", "summed_loss", "train"]
+__all__ = ["label_count", "load", "mean_loss", "summed_loss", "supervised", "train"]
 
 
 def train(folder, learned, rows, eval_rows):
     settings = [f"model.name={folder}", *learned, f"method.rank={RANK}", f"train.batch_size={BATCH}"]
     settings += [f"optim.lr={LR}", f"optim.weight_decay={WEIGHT_DECAY}", f"optim.max_grad_norm={MAX_GRAD_NORM}"]
-    config, loss = compose(None, settings), reference.supervised
+    config, loss = compose(None, settings), supervised
     if not config.objective.spec.is_supervised:
         loss = plain.loss_of(config.objective, load(folder, config.method.name), held_out=eval_rows)
     return reference.train(config, rows[: STEPS * BATCH], eval_rows, loss)

@@ -51,7 +51,7 @@ class MicroBatch:
 
 def pack(sequences: Sequence[TokenSequence], replicas: int, budget: int, share: bool) -> list[list[Group]]:
     """For each replica, the same number of groups, some perhaps empty. A sequence over the budget goes alone."""
-    return pack_together(units_of([list(sequences)], together=False), replicas, budget, share)
+    return pack_together([[sequence] for sequence in sequences], replicas, budget, share)
 
 
 def pack_together(examples: Sequence[Example], replicas: int, budget: int, share: bool) -> list[list[Group]]:
@@ -69,8 +69,8 @@ def pack_together(examples: Sequence[Example], replicas: int, budget: int, share
 
 
 def units_of(examples: Sequence[Example], together: bool) -> Sequence[Example]:
-    """For `pack_together`."""
-    return examples if together else [[sequence] for example in examples for sequence in example]
+    """For `pack_together`. Apart, a sequence with no label need not run."""
+    return examples if together else [[each] for example in examples for each in example if label_count([each])]
 
 
 def in_order(sequences: Group) -> Group:
