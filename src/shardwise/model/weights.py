@@ -41,8 +41,8 @@ class ModelWeights:
         self._folder, self._files, self.architecture = folder, TensorFiles(weight_files(folder)), architecture
         self._scheme = read_scheme(read_model_json(folder / "config.json"), str(folder))
         self.stock = empty_model(read_stock_config(folder, trust, architecture))
-        is_resized = "vocab_size" in architecture.config_changes
-        self._as_stored = architecture.with_vocab(vocabulary_size(folder) or 0) if is_resized else architecture
+        is_resized = architecture.config_changes.get("vocab_size") not in (None, rows := vocabulary_size(folder))
+        self._as_stored = architecture.with_vocab(rows) if is_resized and rows else architecture
         self.names = StoredNames(self.stock, unpacked_shapes(self._files.stored))
         # By parameter, for a model that is stored in 4 bits.
         self.four_bit = {

@@ -84,14 +84,16 @@ def check_changes(folder: Path, settings: Settings, model: Model) -> None:
 def with_changes(architecture: Architecture, model: Model, base: Path, skeleton: Path | None) -> Architecture:
     """A run's `skeleton` has recorded the tokens."""
     vocab, new = token_rows(model, base, skeleton if skeleton and skeleton.is_dir() else None)
-    if not (new or model.adapter) or vocab is None or vocab == architecture.vocab:
-        return replace(architecture, config_changes=model.config, new_tokens=new)
+    changes = model.config | ({"vocab_size": vocab} if vocab and (new or model.adapter) else {})
+    architecture = replace(architecture, config_changes=changes, new_tokens=new)
+    if not vocab or vocab == vocabulary_size(base):
+        return architecture
     others = [name for name, shape in architecture.parameter_shapes.items() if architecture.vocab in shape[:1]]
     if others := [name for name in others if name not in architecture.tables and "embed" in name]:
         raise UserError(
             f"{model.name} takes no new tokens, since {others[0]} also has a row for each. Use its unused ones."
         )
-    return replace(architecture.with_vocab(vocab), config_changes=model.config | {"vocab_size": vocab}, new_tokens=new)
+    return architecture.with_vocab(vocab)
 
 
 def token_rows(model: Model, base: Path, skeleton: Path | None = None) -> tuple[int | None, tuple[int, ...]]:

@@ -22,7 +22,7 @@ from shardwise.data.formats.screening import (
 )
 from shardwise.data.formats.tokens import TOKEN_COLUMNS, read_tokens
 from shardwise.data.formats.values import by_name, holds_text
-from shardwise.data.formats.verdicts import read_tests
+from shardwise.data.formats.verdicts import as_value, read_tests
 from shardwise.data.rows import RowError, TextBlock
 from shardwise.data.store import IS_GOOD, NO_LABEL, WEIGHT, TokenSequence
 from shardwise.errors import UserError
@@ -115,7 +115,8 @@ def _note_lost_columns(row: Cells, learned: list[str], kind: RowKind, found: Fin
     pair = preference_pair(row.fields) if kind == "replies" else None
     for name, value in row.fields.items():
         is_lost = name not in row.read and holds_text(value) and not names.IDENTIFIER.fullmatch(name)
-        if is_lost and value not in map(row.fields.get, learned):
+        is_score = len(learned) > 1 and isinstance(as_value(value), float)  # beside a pair
+        if is_lost and not is_score and value not in map(row.fields.get, learned):
             fix = "data.columns names what is; `a,b` joins two columns."
             fix = "objective=dpo learns from both sides of a pair." if pair and name == pair[1] else fix
             found.notes.add(f"the column {name!r} is not trained on. {fix}")

@@ -150,7 +150,7 @@ def _pairs_under_sft(fields: dict[str, Any], pair: tuple[str, str], setting: Set
     alone = f" To train on the better ones alone, set {_preference_fix(fields, pair[0], setting)}."
     return RowError(
         f"these are preference pairs ({', '.join(pair)}), and objective=sft learns single replies. "
-        f"Set objective=dpo to learn from both sides.{'' if 'prompt_ids' in fields else alone}"
+        f"Set objective=dpo to learn from both sides.{alone if pair in names.PREFERENCE else ''}"
     )
 
 

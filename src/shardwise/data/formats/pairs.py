@@ -10,7 +10,7 @@ from shardwise.data.formats import names
 from shardwise.data.formats.conversation import joined, named_columns, read_conversation
 from shardwise.data.formats.detect import Shape, begins_with_a_prompt, conversation_column, preference_pair
 from shardwise.data.formats.fields import Cells
-from shardwise.data.formats.messages import Conversation, Message, is_conversation
+from shardwise.data.formats.messages import Conversation, Message, is_conversation, is_message
 from shardwise.data.formats.screening import Findings
 from shardwise.data.formats.tokens import integers, read_tokens
 from shardwise.data.formats.values import by_name, holds_text, opened
@@ -63,6 +63,8 @@ def read_pair(
     _lift_request(row)
     asked, layout = _prompt_columns(row, data.columns, found), "pairs"
     given = [row.fields.get(name) for name in asked] or [""]
+    if is_conversation(given[0]):  # a table holds ShareGPT's single messages as text
+        cells = [opened(cell) if is_message(opened(cell)) else cell for cell in cells]
     if len(given) == 1 and (turns := _transcripts(given[0], cells)):
         row.read.update(asked)
         cells, layout = turns, "Human/Assistant pairs"
