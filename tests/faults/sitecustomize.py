@@ -70,7 +70,7 @@ if "RANK" in os.environ and "STALLS" in os.environ:
         setattr(owner, name, stall_here)
 
     _stalling(Trainer, "step", "step")
-    _stalling(Trainer, "summed_loss", "evaluation")
+    _stalling(Trainer, "scored", "evaluation")
     _stalling(CheckpointWriter, "save", "save")
 
     # Inside the step's own time, as a slow device would be.

@@ -96,11 +96,12 @@ def test_five_steps_are_trls(tmp_path, settings):
     assert max(len(step.groups) for step in got) > 1, "the steps had one micro-batch each"
     assert [step.loss for step in got] == pytest.approx([line["loss"] for line in expected], abs=1e-5)
     assert [step.grad_norm for step in got] == pytest.approx([line["grad_norm"] for line in expected], rel=1e-4)
-    margins = [line["rewards/margins"] for line in expected]
-    assert [step.measures["reward_margin"] for step in got] == pytest.approx(margins, abs=1e-5)
+    margins = {at: line["rewards/margins"] for at, line in enumerate(expected) if "rewards/margins" in line}
+    assert len(margins) >= STEPS - 1  # TRL's KTO has none for a step of one kind
+    assert {at: got[at].measures["reward_margin"] for at in margins} == pytest.approx(margins, abs=1e-5)
     if name in ("DPO", "KTO"):  # the others report them by token
-        logprobs = [line["logps/rejected"] for line in expected]
-        assert [step.measures["rejected_logprob"] for step in got] == pytest.approx(logprobs, rel=1e-5)
+        logprobs = [line.get("logps/rejected") for line in expected]
+        assert [step.measures.get("rejected_logprob") for step in got] == pytest.approx(logprobs, rel=1e-5)
     if name == "DPO":  # TRL counts the first step's ties as losses
         accuracies = [0.5] + [line["rewards/accuracies"] for line in expected[1:]]
         assert [step.measures["reward_accuracy"] for step in got] == accuracies

@@ -11,6 +11,7 @@ from shardwise.config import compose
 from shardwise.data.store import NO_LABEL, TokenSequence
 from shardwise.planner.device import Device, DeviceGroup, group_across_nodes
 from shardwise.planner.flops import attended_pairs, step_flops
+from shardwise.planner.resolve import resolve
 from tests.tiny import architecture_of
 
 SMALL = {"vocab_size": 100, "hidden_size": 8, "intermediate_size": 16, "head_dim": 4}
@@ -145,3 +146,33 @@ def test_published_runs_are_predicted():
         assert len(comparisons) == count
         assert median <= limits[0] and ninetieth <= limits[1]
     assert [prediction["fits"] for run, prediction in runs if run["out_of_memory"]] == [False] * 4
+
+
+def planned(*settings):
+    fixed = "model=llama3_8b hardware=h100_80gb cluster.devices=8 strategy=fsdp_full_shard data.max_length=1024"
+    fixed += " train.steps=10 compute.micro_tokens=2048 compute.gradient_checkpointing=none compute.compile=false"
+    return resolve(compose(None, [*fixed.split(), *settings]), None).prediction
+
+
+def test_an_objectives_passes_are_counted():
+    """A pair of full length is two examples."""
+    sft, simpo, dpo = (
+        planned("train.batch_size=64"),
+        *(planned("train.batch_size=32", f"objective={name}") for name in ("simpo", "dpo")),
+    )
+    kto, step = planned("train.batch_size=64", "objective=kto"), sft.step_seconds
+    assert simpo.memory_gib == dpo.memory_gib == sft.memory_gib, "there is no second model"
+    assert dpo.step_seconds["arithmetic"] == step["arithmetic"]
+    assert 0 == step["recomputation"] < dpo.step_seconds["recomputation"] < 0.03 * step["total"], "some of the logits"
+    assert (simpo.reference_hours, simpo.step_seconds["scoring"], dpo.step_seconds["scoring"]) == (0, 0, 0)
+    assert 0.25 * sft.hours < dpo.reference_hours < 0.45 * sft.hours
+    assert dpo.hours == pytest.approx(simpo.hours + dpo.reference_hours)
+    assert kto.step_seconds["scoring"] * 10 == pytest.approx(dpo.reference_hours * 3600)
+    assert kto.reference_hours == pytest.approx(2 * dpo.reference_hours)
+
+
+def test_a_pair_is_planned_whole_and_trained_tables_with_their_state():
+    alone, paired = (planned("compute.micro_tokens=1024", *more).memory_gib for more in ([], ["objective=dpo"]))
+    assert paired["activations"] == pytest.approx(2 * alone["activations"], rel=0.01)
+    plain, tables = (planned("method=lora", *more).memory_gib for more in ([], ["method.targets=all,lm_head"]))
+    assert (tables["optimizer"] - plain["optimizer"]) * 2**30 == pytest.approx(128256 * 4096 * 8 / 8)
