@@ -82,7 +82,7 @@ def test_a_file_that_gives_no_metric(tmp_path, source, message):
     ("source", "message"),
     [
         ("def score(a, r, row):\n return row['level']", "KeyError: 'level', in its line 2"),
-        ("def score(a, r): ...", "It is given answer, reference and row"),
+        ("def score(a, r): ...", "Write it as: def score(answer, reference, row)"),
         ("def score(a, r, row): ...", "it returns"),
         ("def score(a, r, row): return '1'", "not a finite number"),
         ("def score(a, r, row): return float('nan')", "not a finite number"),

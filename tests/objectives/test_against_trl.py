@@ -100,8 +100,8 @@ def test_five_steps_are_trls(tmp_path, settings):
     assert len(margins) >= STEPS - 1  # TRL's KTO has none for a step of one kind
     assert {at: got[at].measures["reward_margin"] for at in margins} == pytest.approx(margins, abs=1e-5)
     if name in ("DPO", "KTO"):  # the others report them by token
-        logprobs = [line.get("logps/rejected") for line in expected]
-        assert [step.measures.get("rejected_logprob") for step in got] == pytest.approx(logprobs, rel=1e-5)
+        logprobs = [line.get("logps/rejected", 0) for line in expected]
+        assert [step.measures.get("rejected_logprob", 0) for step in got] == pytest.approx(logprobs, rel=1e-5)
     if name == "DPO":  # TRL counts the first step's ties as losses
         accuracies = [0.5] + [line["rewards/accuracies"] for line in expected[1:]]
         assert [step.measures["reward_accuracy"] for step in got] == accuracies

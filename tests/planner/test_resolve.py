@@ -239,8 +239,8 @@ def test_a_models_own_config_may_rule_out_sharing(tmp_path, own):
 
 
 def test_idle_devices_cost_the_planner_nothing(tmp_path, monkeypatch):
-    replicas, pack = [], workload.pack
-    monkeypatch.setattr(workload, "pack", lambda *arguments: replicas.append(arguments[1]) or pack(*arguments))
+    replicas, pack = [], workload.pack_together
+    monkeypatch.setattr(workload, "pack_together", lambda *arguments: replicas.append(arguments[1]) or pack(*arguments))
     best = rank(asked(f"{NODE} cluster.nodes=2048 strategy=zero3"), data(tmp_path, [50] * 64)).candidates[0]
     assert set(replicas) == {64}
     assert best.busy_share == pytest.approx(64 / 16384)

@@ -21,7 +21,7 @@ from tests.runs.project import assert_same_curve, steps_of
 from tests.tiny import save_rows
 
 PAIRS = [
-    {"prompt": f"What is {n}?", "chosen": f"<plan>{n}</plan> four", "rejected": "Paris " * (1 + n % 3), "margin": n % 2}
+    {"prompt": f"What is {n}?", "chosen": f"<plan>{n}</plan> four", "rejected": "Paris " * (1 + n % 3), "margin": n / 50}
     for n in range(44)
 ]
 HERE = ("hardware=cpu", "cluster.env.OMP_NUM_THREADS=1")
@@ -99,7 +99,7 @@ def test_a_stop_within_the_reference_loses_nothing(stages, tmp_path, monkeypatch
         cache_folder(), tmp_path / "cache", symlinks=True, ignore=shutil.ignore_patterns("reference")
     )
     monkeypatch.setenv("SHARDWISE_CACHE", str(cache))
-    run, slow = stages.folder / "stopped", (WITH_FAULTS, "cluster.env.STALL=0:evaluation:0:1")
+    run, slow = stages.folder / "stopped", (WITH_FAULTS, "cluster.env.STALLS=0:evaluation:0:1")
     with started(command_line("train", *stages.settings("stopped", *slow))) as command:
         wait_until(lambda: any(run.glob("launch/reference/training/*.bin")) or command.poll() is not None)
         (run / "stop").write_text("request")
