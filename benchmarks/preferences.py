@@ -2,9 +2,9 @@
 
     python -m benchmarks.preferences PAIRS.jsonl [--workloads file prompt] [--pairs N] [--tune]
 
-`file` is the pairs as they are. `prompt` cuts them so that each prompt is three times each reply. Both run for two
-epochs. All steps and the reference pass are timed; loading and saving are not. Shardwise has its default settings but
-for the tuning for one kind of CPU, and TRL gets the allocator's settings that run.sh has.
+`file` is the pairs as they are. `prompt` cuts them so that each prompt is three times its mean reply. Both run for two
+epochs. All steps and the reference pass are timed; loading and saving are not. Shardwise is without the
+tuning for one kind of CPU, and TRL gets the allocator's settings that run.sh has.
 `--tune` instead times TRL's candidate settings; TRL_BEST is the fastest of them.
 """
 
@@ -26,7 +26,9 @@ from shardwise.data.steps import Steps
 from shardwise.data.store import NO_LABEL
 from shardwise.stored import hub
 
-EPOCHS, REPLY_TOKENS = 2, 64
+EPOCHS = 2
+# With short pairs, the default would buy a little speed with more memory than TRL takes.
+WORKLOADS = {"file": [], "prompt": ["compute.micro_tokens=768"]}
 TRL_BEST = {"micro_batch": 1, "precompute": True}
 TRL_CANDIDATES = [TRL_BEST, TRL_BEST | {"micro_batch": 2}, TRL_BEST | {"precompute": False}]
 
@@ -40,12 +42,11 @@ def token_pairs(path):
 
 
 def with_long_prompts(rows):
-    """Those that are long enough. The end of each prompt is kept, so that no two begin alike."""
+    """A quarter of each reply, after the prompt's end. Pairs whose prompt is too short for that are left out."""
     for row in rows:
-        cut = {side: row[side][:REPLY_TOKENS] for side in ("chosen_ids", "rejected_ids")}
-        cut["prompt_ids"] = row["prompt_ids"][-3 * REPLY_TOKENS :]
-        if sum(map(len, cut.values())) == 5 * REPLY_TOKENS and cut["chosen_ids"] != cut["rejected_ids"]:
-            yield cut
+        chosen, rejected = (row[side][: len(row[side]) // 4 + 1] for side in ("chosen_ids", "rejected_ids"))
+        if len(row["prompt_ids"]) >= (wanted := 3 * (len(chosen) + len(rejected)) // 2) and chosen != rejected:
+            yield {"prompt_ids": row["prompt_ids"][-wanted:], "chosen_ids": chosen, "rejected_ids": rejected}
 
 
 class Workload:
@@ -55,9 +56,9 @@ class Workload:
         config, self.folder, self.pairs = compose(None, self.settings), folder, EPOCHS * len(rows)
         self.job = trl_job(config, hub.weights_folder(config.model), rows, Steps(len(rows), config.train).total)
 
-    def shardwise(self):
+    def shardwise(self, settings):
         own = {"SHARDWISE_ONEDNN": "0", "SHARDWISE_CACHE": str(self.folder / "cache")}  # which has no reference yet
-        lines = train(self.folder / "run", *self.settings, env=own, timeout=7200)
+        lines = train(self.folder / "run", *self.settings, *settings, env=own, timeout=7200)
         seconds = sum(line["seconds"] + line.get("reference_seconds", 0) for line in lines)
         losses = [line["loss"] for line in lines]
         return {"speed": self.pairs / seconds, "losses": losses, "peak": lines[-1]["peak_memory_gib"]}
@@ -77,7 +78,7 @@ class Workload:
 
 
 def compare(name, workload):
-    ours, trl = workload.shardwise(), workload.trl(TRL_BEST)
+    ours, trl = workload.shardwise(WORKLOADS[name]), workload.trl(TRL_BEST)
     if not (gap := loss_gap(ours, trl)) <= 1e-3:
         sys.exit(f"The losses differ by {gap}: {ours} {trl}")
     print(
@@ -90,7 +91,7 @@ def compare(name, workload):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="preference pairs, in any layout")
-    parser.add_argument("--workloads", nargs="+", choices=("file", "prompt"), default=["file", "prompt"])
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--pairs", type=int, help="at most this many of each workload")
     parser.add_argument("--tune", action="store_true")
     arguments = parser.parse_args()

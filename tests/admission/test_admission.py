@@ -136,7 +136,10 @@ def test_lora_finds_its_layers(model, targets, expected):
     [
         ("model=llama3_8b method.targets=q_proj,head", "has head, which names no layer.*q_proj, k_proj"),
         ("model=llama3_8b method.targets=all,experts", "has experts, which names no layer"),
-        ("model=deepseek_v3 method.targets=q_proj", "has q_proj.*q_a_proj, q_b_proj.*experts, embed_tokens, lm_head, or all"),
+        (
+            "model=deepseek_v3 method.targets=q_proj",
+            "has q_proj.*q_a_proj, q_b_proj.*experts, embed_tokens, lm_head, or all",
+        ),
         ("model=gpt_oss_20b method.targets=q_proj,up_proj", "has up_proj"),
         ("model=gpt_oss_20b method.targets=experts method.dropout=0.1", "method.dropout does not work"),
     ],

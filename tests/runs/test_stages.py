@@ -21,7 +21,12 @@ from tests.runs.project import assert_same_curve, steps_of
 from tests.tiny import save_rows
 
 PAIRS = [
-    {"prompt": f"What is {n}?", "chosen": f"<plan>{n}</plan> four", "rejected": "Paris " * (1 + n % 3), "margin": n / 50}
+    {
+        "prompt": f"What is {n}?",
+        "chosen": f"<plan>{n}</plan> four",
+        "rejected": "Paris " * (1 + n % 3),
+        "margin": n / 50,
+    }
     for n in range(44)
 ]
 HERE = ("hardware=cpu", "cluster.env.OMP_NUM_THREADS=1")
