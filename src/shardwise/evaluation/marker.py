@@ -16,6 +16,7 @@ from shardwise.files import write_atomically, write_csv
 from shardwise.objectives import create_objective
 from shardwise.objectives.base import Measure, measure
 from shardwise.run.metrics import Line
+from shardwise.spec.tables import REWARDS
 
 
 class Marker:
@@ -102,7 +103,12 @@ class Marker:
 def _score(name: str, set_name: str | None, values: list[Values], sizes: Values, is_share: bool) -> Score:
     """`values` are the base model's, and then the tuned one's if there is one."""
     base, *tuned = (share_of(each) if is_share else mean_of(each, sizes) for each in values)
-    score = Score(name=name, set=set_name, count=len(sizes), is_share=is_share, base=base)
+    if name == REWARDS[0]:  # a share too, though a tie counts as a half
+        base, *tuned = (
+            each._replace(interval=each.interval and (max(0, each.interval[0]), min(1, each.interval[1])))
+            for each in (base, *tuned)
+        )
+    score = Score(name=name, set=set_name, count=len(sizes), is_share=is_share or name == REWARDS[0], base=base)
     if tuned:
         score.tuned = tuned[0]
         score.change = change_in_share(*values) if is_share else mean_of(values[1] - values[0], sizes)

@@ -80,6 +80,9 @@ def read_pair(
         row.read.update(name for name in asked if row.fields.get(name) in said)
         asked = ()
     elif not asked:
+        found.notes.add(
+            "it has no prompt, so the sides are raw text, with no chat template. data.columns.prompt names one."
+        )
         texts = (
             TextBlock(joined([cell], (side,), key)) for cell, side, key in zip(cells, sides, Pair._fields, strict=True)
         )
