@@ -27,8 +27,8 @@ optim:
   lr: 1e-5
 ```
 
-- `model`, `method`, `strategy`, `offload`, `cluster` and `hardware` are Hydra groups, with a file for each choice in
-  `conf/`. `strategy=zero3` sets `strategy.name` and whatever else its file holds.
+- `model`, `objective`, `method`, `strategy`, `offload`, `cluster` and `hardware` are Hydra groups, with a file for each
+  choice in `conf/`. `strategy=zero3` sets `strategy.name` and whatever else its file holds.
 - Values are taken as typed, with no Hydra quoting and no `${...}` interpolation. `time: 12:00:00` and `account: 0123`
   stay text. `null` unsets a key; a list is `[a,b]`; a mapping's entry is `cluster.env.NAME=value`.
 - A list is cut at its commas, so quote an item that holds one: `[Why?,'Yes, sir']`. Brackets that do not pair up are
@@ -55,7 +55,7 @@ Past these limits, a setting is refused at once:
 
 | Environment variable | Meaning |
 |---|---|
-| `SHARDWISE_CACHE` | Where tokenised data goes. Default `~/.cache/shardwise`. Every node must see it. |
+| `SHARDWISE_CACHE` | Where tokenised data and references go. Default `~/.cache/shardwise`. Every node must see it. |
 | `SHARDWISE_ONEDNN=0` | On an AMD CPU, multiply with torch's default library instead of oneDNN. |
 
 Exit status: 0 when a run finishes or stops on request, 1 when it fails, 2 for a mistake in the input, and 128 + the
@@ -76,6 +76,7 @@ FEATURES = {
     "offload=nvme": {"offload.name": "nvme", "offload.path": "/scratch"},
     "method=lora": {"method.name": "lora"},
     "method=qlora": {"method.name": "qlora"},
+    "objective=dpo": {"objective.name": "dpo"},
     "parallel.tensor": {"parallel.tensor": 2},
     "parallel.context": {"parallel.context": 2},
     "parallel.pipeline": {"parallel.pipeline": 2},

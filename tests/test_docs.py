@@ -57,9 +57,11 @@ def project(tmp_path_factory):
     (folder / "mine.yaml").write_text("model.chat_template: thinking.jinja\n")
     (folder / "site.yaml").write_text("memory_gib: 79\npeak_tflops: 989\ndevices_per_node: 4\n")
     save_rows(folder / "test.jsonl", rows[:4])
-    (folder / "metrics.py").write_text(
-        re.search(r"```python\n(.*?)```", (REPOSITORY / "docs/evaluation.md").read_text(), re.DOTALL)[1]
-    )
+    scores = {"rejected": "No", "score_chosen": 9, "score_rejected": 2}
+    save_rows(folder / "pairs.jsonl", [{"prompt": q, "chosen": a} | scores for q, a in map(dict.values, rows)])
+    for name, page in (("metrics.py", "evaluation.md"), ("losses.py", "preferences.md")):
+        source = re.search(r"```python\n(.*?)```", (REPOSITORY / "docs" / page).read_text(), re.DOTALL)[1]
+        (folder / name).write_text(source)
     settings = ["method=lora", "train.steps=2", "data.eval_fraction=0.1", "hardware=cpu", "run.dir=finished"]
     shardwise("train", "my.yaml", *settings, cwd=folder)
     return folder
@@ -73,8 +75,11 @@ def test_a_command_in_the_docs(project, monkeypatch, line):
     shutil.rmtree("runs", ignore_errors=True)
     command, *words = ["my.yaml" if word == "RECIPE" else word for word in shlex.split(line, comments=True)]
     if command in ("train", "submit", "sweep"):
+        if is_stage := "model=runs/mine" in words:
+            shutil.copytree("finished", "runs/mine")
         compose(None, [word for word in words if word.startswith("model=") and "," not in word])
-        words += ["model=./tiny", "data.path=chats.jsonl", "--dry-run"]
+        rows = "pairs" if "pairs.jsonl" in line or "demo_dpo" in words else "chats"
+        words += [*["model=./tiny"] * (not is_stage), f"data.path={rows}.jsonl", "--dry-run"]
     if command in ("status", "stop", "report", "export", "chat", "evaluate") and words[0].startswith("runs/"):
         shutil.copytree("finished", Path(words[0]))
     if command == "evaluate":

@@ -111,7 +111,7 @@ def verdicts(prepared):
     ("good", "bad", "settings"),
     [
         ({"label": True}, {"label": False}, []),
-        ({"label": "good"}, {"label": 0}, []),
+        ({"label": "good", "note": "a"}, {"label": 0}, ["data.columns.ignore=note"]),
         ({"kto_tag": "TRUE"}, {"kto_tag": "FALSE"}, []),
         ({"stars": 5}, {"stars": 2}, ["data.columns.label=stars>=4"]),
     ],

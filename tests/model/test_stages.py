@@ -114,6 +114,8 @@ def test_a_missing_or_wrong_base_is_refused_with_the_way_on(tmp_path):
     (tmp_path / "base").rename(moved := tmp_path / "moved")
     assert f"model=BASE model.adapter={adapter}" in refusal(adapter, tmp_path)
     assert compose(None, [f"model={moved}", f"model.adapter={adapter}"]).method.rank == 4
+    shutil.copy(moved / "config.json", adapter)  # as Axolotl leaves it
+    assert "is missing" in refusal(adapter, tmp_path)
     other = save_model(tmp_path / "other", hidden_size=64)
     assert "is not of this base" in refusal(other, tmp_path, f"model.adapter={adapter}")
     shutil.copyfile(moved / "config.json", adapter / "adapter_model.safetensors")

@@ -112,6 +112,7 @@ def test_an_own_objective_that_fails_later_changes_nothing(base, tmp_path, caplo
         ("def f(example): return example.logprobs.sum().detach()", "gives no gradient"),
         ("def f(example): return example.logprobs.sum() * 0", "gives no gradient"),
         ("def f(example): return example.reference_logprobs.sum()", "gives no gradient"),
+        ("def f(example): return example.logprobs.exp().mul_(2).sum()", "no gradient: one of the variables"),
         ("def f(example): return example.logprobs.sum().log()", "is not finite"),
         ("def f(example): return example.logprobs.sum() * example.row['nope']", "line 1: KeyError: 'nope'"),
     ],

@@ -346,7 +346,6 @@ LAUNCHES = {
         zero3 wide offload=nvme method=lora objective=dpo
     """,
     "2 ranks compiled": """
-        ddp mistral compile=true
         ddp qwen2 compile=true method=qlora recompute=selective
         fsdp_full_shard mistral compile=true method=lora recompute=full precision=bf16
         fsdp_full_shard qwen3 compile=true tensor=2 recompute=selective

@@ -130,6 +130,20 @@ def test_a_stop_within_the_reference_loses_nothing(stages, tmp_path, monkeypatch
     assert "is gone" in stages.train("stopped", "train.steps=5", expect=2)
 
 
+def test_a_stage_after_qlora_continues_when_the_project_has_moved(chat_recipe, tmp_path):
+    (old := tmp_path / "old").mkdir()
+    save_rows(old / "pairs.jsonl", PAIRS[:8])
+    shutil.copytree(chat_recipe.parent / "model", old / "base")
+    settings = ("data.path=pairs.jsonl", "train.steps=2", "optim.lr=1e-2", *HERE)
+    first = ("model=./base", "objective=orpo", "method=qlora", "model.config.rope_theta=7", "run.dir=first")
+    shardwise("train", *settings, *first, cwd=old)
+    shardwise("train", *settings, "model=first", "objective=simpo", "run.dir=second", "run.stop_after=1", cwd=old)
+    shardwise("train", "second", cwd=(new := old.rename(tmp_path / "new")))
+    state = json.loads((new / "second/run.json").read_text())
+    assert (state["state"], state["launches"][-1]["from_step"]) == ("finished", 1)
+    assert (state["learned"]["method.name"], state["learned"]["model.config.rope_theta"]) == ("qlora", 7)
+
+
 @pytest.mark.slow
 def test_a_halving_sweep_shares_the_reference(stages):
     settings = stages.settings("sweep", "objective.beta=0.1,1", "sweep.halving=2")

@@ -44,7 +44,7 @@ Settings = Mapping[str, Any]
 
 _FOR_ANY = r"eval\.(generate|metric|max_new_tokens)|compute\.precision|(cluster|hardware|objective)(\..*)?"
 _FOR_A_RUN = re.compile(rf"{_FOR_ANY}|data\.(?!(path|split|eval_fraction)\b).*")
-_FOR_A_MODEL = re.compile(rf"{_FOR_ANY}|data\..*|model\.(revision|chat_template|trust_remote_code)|method|run\.dir")
+_FOR_A_MODEL = re.compile(rf"{_FOR_ANY}|data\..*|model\.(?!name|new_tokens|balancing_loss).*|method|run\.dir")
 _OF_A_LAYOUT = re.compile(r"(strategy|offload|parallel|compute)(\..*)?")
 
 
@@ -151,7 +151,7 @@ def _held_out(folder: RunFolder, config: Config, names_data: bool) -> tuple[Prep
 
 def _of_a_model(target: str, typed: Settings, submit: bool) -> tuple[Config, Order]:
     typed, path = _usable(typed, _FOR_A_MODEL), typed_path(target)
-    adapts = is_adapter(path)
+    adapts = is_adapter(path) or bool(typed.get("model.adapter"))
     if path.exists() and not adapts and not (path / "config.json").is_file():
         raise UserError(f"{target} is neither a run nor a model: it has no run.json, config.json or {SETTINGS_FILE}.")
     if (method := typed.get("method")) not in (None, "qlora", "lora" if adapts else "full"):
@@ -172,7 +172,7 @@ def _of_a_model(target: str, typed: Settings, submit: bool) -> tuple[Config, Ord
     check_adapter(config, base, model)
     fingerprints = file_fingerprints(config) | {"model": hub.weights_fingerprint(base)}
     task = _task(config, (base, fingerprints), data, store).model_copy(update={"is_of_adapter": adapts})
-    tuned = Subject(name="adapter", weights=path) if adapts else None
+    tuned = Subject(name="adapter", weights=Path(config.model.adapter)) if config.model.adapter else None
     return config, Order(task=task, tuned=tuned, metric=config.eval.used_metric)
 
 

@@ -18,20 +18,21 @@ MERGE_IT = "Merge it with peft's merge_and_unload(), and name the merged model."
 _PLAIN = re.compile(
     r"r|lora_(alpha|dropout)|(rank|alpha|layers)_pattern|use_rslora|(target|exclude)_modules|target_parameters"
     r"|layers_to_transform|modules_to_save|ensure_weight_tying|fan_in_fan_out|base_model_name_or_path|revision"
-    r"|task_type|peft_version|inference_mode|auto_mapping|megatron_core|qalora_group_size|eva_config|runtime_config"
+    r"|peft_version|inference_mode|auto_mapping|megatron_core|qalora_group_size|eva_config|runtime_config"
     r"|unsloth_\w+"
 )
 # The other ways to initialise one change the base's weights too.
 _PLAIN_VALUES: dict[str, list[Any]] = {
     "peft_type": ["LORA"],
-    "bias": ["none"],
+    "task_type": ["CAUSAL_LM"], "bias": ["none"],
     "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
 }
 _HEADS = (HEAD, "embed_out", "output")
 
 
 def is_adapter(folder: Path) -> bool:
-    return (folder / SETTINGS_FILE).is_file() and not (folder / "config.json").is_file()
+    """Some tools save the base's config.json beside one."""
+    return (folder / SETTINGS_FILE).is_file() and not any(folder.glob("model*.safetensors"))
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,8 @@ class AdapterFolder:
     @property
     def vocab(self) -> int | None:
         """The rows of the embedding or the head, if it holds a whole one."""
-        return next((shape[0] for name, shape in self.shapes.items() if ".lora_" not in name and shape[1:]), None)
+        whole = (shape for name, shape in self.shapes.items() if self._is_table(name) and ".lora_" not in name)
+        return next((shape[0] for shape in whole if len(shape) == 2), None)
 
     @staticmethod
     def _is_table(name: str) -> bool:

@@ -23,6 +23,8 @@ def stage_settings(config: Config, given: Mapping[str, Any]) -> Settings:
         adapter = str(start) if is_adapter(start) else adapter
     if not adapter:
         return {} if str(start) == config.model.name or not start.is_absolute() else {"model.name": str(start)}
+    if "method.rank" in given and not Path(adapter).exists():
+        return {}  # as in the config.yaml of a run that has moved, which will find it
     folder = AdapterFolder.read(Path(adapter))
     run = _run_around(folder.path)
     learned = run.get("learned", {})

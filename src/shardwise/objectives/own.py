@@ -8,7 +8,7 @@ from torch import Tensor
 from shardwise.config.schema.objective import ObjectiveSettings
 from shardwise.data.dataset import Dataset
 from shardwise.data.rows import excerpt
-from shardwise.errors import UserError
+from shardwise.errors import UserError, first_line
 from shardwise.functions import UsersFunction
 from shardwise.objectives.base import Objective, ObjectiveError, Step
 from shardwise.objectives.per_example import Example, PerExample
@@ -49,9 +49,11 @@ def try_out(settings: ObjectiveSettings, dataset: Dataset) -> None:
         losses = 20 * np.exp(spread * random.uniform(-1, 1, len(sequences)))
         try:
             weighing.measures(losses)
+            slopes.append(weighing.weights(sequences, losses))
         except ObjectiveError as error:
             raise UserError(f"{error} It was tried with made-up log-probabilities.") from None
-        slopes.append(weighing.weights(sequences, losses))
+        except RuntimeError as error:
+            raise UserError(f"objective={settings.name} gives no gradient: {first_line(error)}") from None
     if not np.nan_to_num(slopes).any():
         problem = "is not finite" if np.isnan(slopes).all() else "gives no gradient"
         raise UserError(

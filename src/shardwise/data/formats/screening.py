@@ -58,14 +58,14 @@ def is_good_row(row: Cells, set_aside: dict[str, Any], shape: Shape, data: Data,
 def verdict_of(row: Cells, set_aside: dict[str, Any], data: Data, found: Findings) -> bool:
     """For an objective that learns from the bad rows too. One that says neither is a mistake."""
     fix = "Name the column that marks it as good or bad in data.columns.label, as NAME, NAME=VALUE or NAME>=N."
+    passes = _unexplained([fields := row.unread() | set_aside], data, found) is not None
     if tests := read_tests(data.columns.label):
-        fields = row.unread() | set_aside
         said = [path for path, value in leaves(fields) if as_value(value) != ""]
         if silent := [test.name for test in tests if not any(_is_inside(path, test.name) for path in said)]:
             raise RowError(
                 f"data.columns.label tests {silent[0]}, and this row has none. Fill it in, or remove the row."
             )
-        return _unexplained([fields], data, found) is not None
+        return passes
     if as_value(mark := "" if (cell := row.first(names.VERDICT)) is None else cell) == "":
         raise RowError(
             f"objective=kto needs each reply's verdict, and this row has no label. {fix} objective=sft needs none."
