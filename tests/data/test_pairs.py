@@ -66,6 +66,11 @@ def test_columns_can_be_named(bench):
     assert trained(prepared) == [[f"Four{END}", f"{BAD}{END}"]]
 
 
+def test_a_prompt_can_be_named_inside_openais_input(bench):
+    named = bench.prepare(jsonl(LAYOUTS["openai"]), "objective=dpo", "data.columns.prompt=input.messages")
+    assert named.fingerprint == bench.prepare(jsonl(WHOLE), "objective=dpo").fingerprint
+
+
 def test_sides_of_several_turns_train_their_own_replies(bench):
     row = {"chosen": chat("Hi", "Hello", "More", "One", "More", "Two"), "rejected": chat("Hi", "Hello", "More", BAD)}
     assert trained(bench.prepare(jsonl(row), "objective=dpo")) == [[f"One{END}", f"Two{END}", f"{BAD}{END}"]]

@@ -24,7 +24,8 @@ _PLAIN = re.compile(
 # The other ways to initialise one change the base's weights too.
 _PLAIN_VALUES: dict[str, list[Any]] = {
     "peft_type": ["LORA"],
-    "task_type": ["CAUSAL_LM"], "bias": ["none"],
+    "task_type": ["CAUSAL_LM"],
+    "bias": ["none"],
     "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
 }
 _HEADS = (HEAD, "embed_out", "output")

@@ -56,37 +56,26 @@ def read_pair(
 ) -> tuple[Shape, Pair]:
     cells = ["" if (cell := row.take(side)) is None else cell for side in sides]
     if "prompt_ids" in row.fields:
-        prompt = integers(row.take("prompt_ids"), "prompt_ids").tolist()
-        replies = (integers(cell or [], side).tolist() for cell, side in zip(cells, sides, strict=True))
-        rows = ({"input_ids": prompt + reply, "labels": [NO_LABEL] * len(prompt) + reply} for reply in replies)
-        return Shape(TOKEN_PAIRS, is_pair=True), Pair(*(read_tokens(each, vocabulary)[0] for each in rows))
+        return Shape(TOKEN_PAIRS, is_pair=True), _ready_tokens(
+            row.take("prompt_ids"), dict(zip(sides, cells, strict=True)), vocabulary
+        )
     _lift_request(row)
     asked, layout = _prompt_columns(row, data.columns, found), "pairs"
-    given = [row.fields.get(name) for name in asked] or [""]
-    if is_conversation(given[0]):  # a table holds ShareGPT's single messages as text
+    prompt, *more = [Cells(row.fields).take(name) for name in asked] or [""]
+    if is_conversation(prompt):  # a table holds ShareGPT's single messages as text
         cells = [opened(cell) if is_message(opened(cell)) else cell for cell in cells]
-    if len(given) == 1 and (turns := _transcripts(given[0], cells)):
-        row.read.update(asked)
-        cells, layout = turns, "Human/Assistant pairs"
-    if any(map(begins_with_a_prompt, cells)) and not is_conversation(given[0]):
-        said = [
-            value
-            for cell in cells
-            if isinstance(cell, list)
-            for turn in cell
-            if isinstance(turn, dict)
-            for value in turn.values()
-        ]
-        row.read.update(name for name in asked if row.fields.get(name) in said)
+    elif turns := None if more else _transcripts(prompt, cells):
+        row.read.update(map(names.normalise, asked))
+        cells, asked, layout = turns, (), "Human/Assistant pairs"
+    elif any(map(begins_with_a_prompt, cells)):
+        row.read.update(map(names.normalise, asked[:1] if prompt in _texts(cells[0]) else ()))
         asked = ()
     elif not asked:
         found.notes.add(
             "it has no prompt, so the sides are raw text, with no chat template. data.columns.prompt names one."
         )
-        texts = (
-            TextBlock(joined([cell], (side,), key)) for cell, side, key in zip(cells, sides, Pair._fields, strict=True)
-        )
-        return Shape(TEXT_PAIRS, is_pair=True), Pair(*texts)
+        texts = (joined([cell], (side,), key) for cell, side, key in zip(cells, sides, Pair._fields, strict=True))
+        return Shape(TEXT_PAIRS, is_pair=True), Pair(*map(TextBlock, texts))
 
     def side(name: str, cell: Any) -> Conversation:
         shape = Shape(layout, prompt=asked, response=(name,)) if asked else Shape(layout, messages=name)
@@ -100,10 +89,22 @@ def read_pair(
     return Shape(layout, is_pair=True), Pair(chosen, rejected)
 
 
+def _ready_tokens(prompt_ids: Any, replies: dict[str, Any], vocabulary: int) -> Pair:
+    prompt = integers(prompt_ids, "prompt_ids").tolist()
+    sides = (integers(cell or [], name).tolist() for name, cell in replies.items())
+    rows = ({"input_ids": prompt + reply, "labels": [NO_LABEL] * len(prompt) + reply} for reply in sides)
+    return Pair(*(read_tokens(row, vocabulary)[0] for row in rows))
+
+
+def _texts(conversation: Any) -> list[Any]:
+    turns = conversation if isinstance(conversation, list) else []
+    return [value for turn in turns if isinstance(turn, dict) for value in turn.values()]
+
+
 def _lift_request(row: Cells) -> None:
     """OpenAI has the messages and the tools inside `input`."""
     if isinstance(request := opened(row.fields.get("input")), dict) and "messages" in request:
-        del row.fields["input"]
+        row.read.add("input")
         row.fields |= by_name(request)
 
 
