@@ -21,14 +21,13 @@ from shardwise.data.store import TokenData
 from shardwise.engines.mesh import meshes
 from shardwise.engines.ranks import Ranks
 from shardwise.engines.region import local
-from shardwise.engines.zero import settings as zero_settings
 from shardwise.engines.zero.settings import deepspeed_settings, swap_folder
 from shardwise.hardware.target import with_target
 from shardwise.model import loss
 from shardwise.planner.limits import layout_of
 from shardwise.run.folder import RunFolder
 from shardwise.run.lock import RunLock
-from shardwise.spec import architecture
+from shardwise.spec import tuning
 from shardwise.stored.describe import model_architecture
 from shardwise.worker.loading import load_trainer
 from shardwise.worker.observers.reference import Reference
@@ -148,7 +147,7 @@ def reuse_process_groups():
 def main(root, launch):
     reuse_process_groups()
     loss.LOSS_CHUNK_LABELS = 7  # so that ranks differ in their number of chunks
-    architecture.ZERO_BUCKET, zero_settings.ZERO_SUB_GROUP = 2000, 4000  # as at full size, below some matrices
+    tuning.ZERO_BUCKET, tuning.ZERO_SUB_GROUP = 2000, 4000  # as at full size, below some matrices
     ranks = None
     for case in (case for case in CASES if case.launch == launch):
         print("case", case.name, flush=True)

@@ -27,6 +27,6 @@ def explain(error: ValidationError, settings: Mapping[str, Any]) -> dict[str, st
         if key in settings:
             value = shortened("null" if settings[key] is None else str(settings[key]))
             nearest = suggest(value, re.findall(r"'(\w+)'", text))
-            text = f"{key}={value}: {text}.{nearest}"
+            text = f"{key}={value}: {text}{'' if text.endswith('?') else '.'}{nearest}"
         explained[key] = text if key in settings or key in text else f"{key}: {text}"
     return explained

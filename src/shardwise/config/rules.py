@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from operator import attrgetter
 
+from shardwise.config.idle_options import idle_option
 from shardwise.config.schema import Config
 from shardwise.config.schema.types import MOST_COUNT
 from shardwise.errors import UnrunnableError
@@ -135,6 +136,7 @@ _RULES: tuple[Callable[[Config], str | None], ...] = (
     _model_parallel,
     _quantised,
     _shard_group,
+    idle_option,
     _held_out_data,
     _objective,
     _schedule,

@@ -74,13 +74,15 @@ def offload_needs_deepspeed(config: Config) -> bool:
 
 def needs_deepspeed(config: Config) -> bool:
     strategy = config.strategy.spec
-    return offload_needs_deepspeed(config) or bool(strategy and strategy.is_deepspeed)
+    return offload_needs_deepspeed(config) or bool(config.strategy.deepspeed or (strategy and strategy.is_deepspeed))
 
 
 def missing_deepspeed(config: Config) -> str | None:
     """Why these settings cannot run without DeepSpeed, if it is not installed."""
     if offload_needs_deepspeed(config):
         setting, instead = f"offload={config.offload.name}", "strategy=fsdp_full_shard offload=cpu"
+    elif config.strategy.deepspeed:
+        setting, instead = "strategy.deepspeed", "strategy=auto strategy.deepspeed=null, which does without it"
     elif needs_deepspeed(config):
         setting, instead = f"strategy={config.strategy.name}", "strategy=auto, which does without it"
     else:

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardwise.config import Config
+from shardwise.config.idle_options import heeding_strategies
 from shardwise.config.rules import conflict
 from shardwise.planner.candidate import Candidate
 from shardwise.planner.limits import divisors, keeps_examples_together, layout_dependence, shares_prefixes
 from shardwise.planner.search import any_fits
 from shardwise.planner.workload import Workload
 from shardwise.spec.architecture import Architecture
+from shardwise.spec.options import SECTIONS
 from shardwise.spec.tables import METHODS
 from shardwise.units import GIB, format_estimate
 
@@ -139,6 +141,11 @@ def warnings(config: Config, candidates: list[Candidate]) -> list[str]:
             f"train.batch_size={config.train.batch_size} is too small to fill {world_size:,} devices: they are "
             f"busy {plainest.busy_share:.0%} of the time{unless}. Raise it, or use fewer devices."
         )
+    if config.strategy.name == "auto" and config.options:
+        found.append(
+            f"strategy=auto chose among {', '.join(heeding_strategies(config))} only, "
+            f"since no other takes these {' and '.join(_without_options(config))} options."
+        )
     if not hardware.is_cpu and not hardware.peak_tflops:
         found.append(
             f"hardware={hardware.name} has no peak_tflops, so its speed is a guess. "
@@ -176,12 +183,19 @@ def _opened(config: Config) -> dict[str, Any]:
     settings = config.settings()
     keys = ("strategy.name", "compute.micro_tokens", "compute.gradient_checkpointing")
     opened: dict[str, Any] = {key: "auto" for key in keys if settings[key] != "auto"}
+    opened |= _without_options(config)
     return opened | {key: True for key in ("compute.fused_loss", "compute.fused_optimizer") if not settings[key]}
+
+
+def _without_options(config: Config) -> dict[str, Any]:
+    return {section: None for section in SECTIONS if any(key.startswith(section) for key in config.options)}
 
 
 def _ladders(config: Config, workload: Workload) -> Iterator[list[dict[str, Any]]]:
     """Each kind of change, mildest step first."""
     nodes, per_node = config.cluster.nodes, int(config.cluster.devices)
+    if config.options and _opened(config) != _without_options(config):
+        yield [_without_options(config)]
     if not config.hardware.is_cpu:
         full_node = max(per_node, config.hardware.devices_per_node or 1)
         more: list[dict[str, Any]] = [{"cluster.devices": size} for size in divisors(full_node) if size > per_node]
@@ -206,4 +220,5 @@ def _fits(config: Config, workload: Workload, changes: dict[str, Any]) -> bool:
 
 
 def _as_typed(changes: dict[str, Any]) -> str:
-    return " ".join(typed({key.removesuffix(".name"): value for key, value in changes.items()})).replace("True", "true")
+    words = {"True": "true", "None": "null"}
+    return " ".join(typed({key.removesuffix(".name"): words.get(str(value), value) for key, value in changes.items()}))

@@ -1,10 +1,10 @@
 """What each engine holds beside the training state: gathered weights, and gradients on their way to being reduced."""
 
+import math
 from dataclasses import dataclass
 
 from shardwise.planner.placement import Placement, Stage
-from shardwise.spec.architecture import zero_bucket
-from shardwise.spec.tables import ZERO_SUB_GROUP
+from shardwise.spec.tables import ZERO_SMALL_PARAMETER
 
 _ALL_REDUCE_BUCKET = 500_000_000  # elements; DeepSpeed's default, where it reduces once a step
 _FLOAT64_BYTES = 8
@@ -81,19 +81,27 @@ def _fsdp(placement: Placement, stage: Stage) -> Buffers:
     root_weights = placement.outside_layers(stage) * compute
     root = root_weights + _head_gradient(placement, stage)
     gathering = layer if layout.shards > 1 else 0  # what a layer arrives in
-    if layout.strategy.stage == 3:  # the open layer, while the next one's gather is under way
-        after_forward, at_top, at_next = 0.0, layer + gathering, layer + gathering
+    tuning, all_layers = placement.fsdp, stage.layers * placement.mean(lambda kind: kind.layer_bytes)
+    if tuning.reshard_after_forward:  # the open layer, while the gathers of the next are under way
+        forward, backward = (
+            max(1, min(count, stage.layers - 1))
+            for count in (tuning.modules_to_forward_prefetch, tuning.modules_to_backward_prefetch)
+        )
+        after_forward = (forward - 1) * gathering  # at most, since they are gone by the time of the loss
+        at_top = at_next = layer + backward * gathering
     else:  # each layer stays gathered until its backward pass
-        after_forward = at_top = stage.layers * placement.mean(lambda kind: kind.layer_bytes)
+        after_forward = at_top = all_layers
         at_next = at_top - layer
+    kept = 0 if tuning.reshard_after_backward else all_layers  # for the next micro-batch
     # A layer's reduction has its own input, which lives until the next layer's begins or the chunk ends.
     reducing = 0 if layout.is_interleaved else placement.layer_trained * placement.master_bytes
     return Buffers(
         loss=root_weights + after_forward + gathering,
         top_layer=root + at_top,
-        next_layer=root + at_next + reducing,
-        bottom_layer=root + layer + reducing,
-        embedding=placement.trained_outside_layers(stage) * (compute + placement.master_bytes),
+        next_layer=root + max(at_next, kept) + reducing,
+        bottom_layer=root + max(layer, kept) + reducing,
+        embedding=placement.trained_outside_layers(stage) * (compute + placement.master_bytes)
+        + (kept and kept + root_weights),
         optimizer=_unfused_copy(placement, stage),
         first_gradient=_largest_gradient(placement) * compute,
         layer_gradients=placement.layer_trained * compute,
@@ -141,12 +149,9 @@ def _zero_1_in_bf16(placement: Placement, stage: Stage) -> Buffers:
 
 
 def _zero_1_or_2(placement: Placement, stage: Stage) -> Buffers:
-    layout, compute, master, bucket = (
-        placement.layout,
-        placement.compute_bytes,
-        placement.master_bytes,
-        zero_bucket(placement.model),
-    )
+    layout, compute, master = placement.layout, placement.compute_bytes, placement.master_bytes
+    bucket, overlaps = placement.zero["reduce_bucket_size"], placement.zero.get("overlap_comm", False)
+    buckets = (2 if overlaps else 1) * bucket * compute  # one fills while the other is reduced
     is_mixed, shard = layout.precision.is_mixed, placement.trained(stage) / layout.shards
     largest = max(placement.head_trained, _largest_gradient(placement))
     held = largest * compute if layout.offloads else 0  # gradients pass through it on their way to the host
@@ -154,15 +159,15 @@ def _zero_1_or_2(placement: Placement, stage: Stage) -> Buffers:
     second_copy = 0 if is_mixed or layout.offloads else shard * master
     norm = 0 if layout.offloads else _FLOAT64_BYTES * min(shard, largest)
     top = later = held + _tied_gradient(placement)
-    if layout.strategy.stage == 2:  # the bucket; and once that is full, its copy in the type that is sent
-        top += bucket * compute + second_copy
+    if layout.strategy.stage == 2 or overlaps:  # the bucket; and once that is full, its copy in the type that is sent
+        top += buckets + second_copy
         later = top + (min(bucket, placement.trained(stage)) * master if is_mixed else 0)
     return Buffers(
         loss=held,
         top_layer=top,
         next_layer=later,
         bottom_layer=later,
-        embedding=held + second_copy + bucket * compute + placement.head_trained * (compute + master),
+        embedding=held + second_copy + buckets + placement.head_trained * (compute + master),
         optimizer=held + max(second_copy, norm) + _unfused_copy(placement, stage),
         first_gradient=0,
         layer_gradients=_largest_gradient(placement) * compute,
@@ -171,20 +176,18 @@ def _zero_1_or_2(placement: Placement, stage: Stage) -> Buffers:
 
 
 def _zero_3(placement: Placement, stage: Stage) -> Buffers:
-    layout, compute, master, bucket = (
-        placement.layout,
-        placement.compute_bytes,
-        placement.master_bytes,
-        zero_bucket(placement.model),
-    )
-    held = bucket * master
+    layout, model, zero = placement.layout, placement.model, placement.zero
+    compute, master = placement.compute_bytes, placement.master_bytes
+    bucket = min(zero["reduce_bucket_size"], max(placement.trained(stage), model.largest_parameter))
+    held = (bucket * master if zero.get("contiguous_gradients", True) else 0) + _persistent(placement) * compute
     piece = max(bucket, placement.layer.largest_parameter)
-    gathered = 2 * piece * compute  # what is in use, and what is fetched ahead
+    beside_head, in_layers = _gathered_by_zero_3(placement)
+    gathered = in_layers * compute
     gradient_bytes = compute + master  # with its copy for the reduction
     backward = held + gathered + (0 if placement.adapters else piece * gradient_bytes) + _tied_gradient(placement)
-    sub_group = 0 if layout.offloads else min(ZERO_SUB_GROUP, placement.trained(stage) / layout.shards)
+    sub_group = 0 if layout.offloads else min(zero["sub_group_size"], placement.trained(stage) / layout.shards)
     return Buffers(
-        loss=held + (placement.head_parameters + bucket) * compute,
+        loss=held + (placement.head_parameters + beside_head) * compute,
         top_layer=held + gathered + _tied_gradient(placement),
         next_layer=backward,
         bottom_layer=backward,
@@ -194,6 +197,29 @@ def _zero_3(placement: Placement, stage: Stage) -> Buffers:
         layer_gradients=0,
         keeps_gradients=True,
     )
+
+
+def _gathered_by_zero_3(placement: Placement) -> tuple[float, float]:
+    """Elements: beside the head at the loss, and in the backward pass."""
+    zero, model, in_use = placement.zero, placement.model, placement.layer.largest_parameter
+    live = min(zero["stage3_max_live_parameters"], max(model.parameters, 2 * model.largest_parameter))
+    ahead = 0 if zero.get("stage3_allgather_sequential") else min(zero["stage3_prefetch_bucket_size"], live)
+    # Every module fetches a further bucket, so what is allowed beyond our own limit fills up.
+    beyond = max(0, live - 2 * model.largest_parameter) if ahead else 0
+    prefetched = min(2 * max(ahead, in_use), live) + beyond if ahead else 0
+    # The distance from a weight to its next use runs to the top of the model and back.
+    reused = min(zero["stage3_max_reuse_distance"] / 2, model.parameters - placement.head_parameters)
+    return max(ahead + beyond, reused), max(in_use, prefetched, reused)
+
+
+def _persistent(placement: Placement) -> float:
+    """Elements that ZeRO-3 keeps gathered, without the norms and their like, which come to next to nothing."""
+    model, zero = placement.model, placement.zero
+    if (threshold := zero["stage3_param_persistence_threshold"]) <= ZERO_SMALL_PARAMETER:
+        return 0
+    shapes = model.parameter_shapes | (model.adapter_shapes(placement.method) if placement.adapters else {})
+    total = sum(size for size in map(math.prod, shapes.values()) if size <= threshold)
+    return min(total, zero.get("stage3_model_persistence_threshold", total))
 
 
 def _flattened_gradients(placement: Placement, stage: Stage) -> float:

@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable
 
 from shardwise.config import Config
-from shardwise.errors import UserError
+from shardwise.errors import UnrunnableError, UserError
 from shardwise.spec.architecture import Architecture
 from shardwise.spec.layout import Layout
+from shardwise.spec.options import ZERO
 from shardwise.spec.tables import PRECISIONS, STRATEGIES, ObjectiveSpec, StrategySpec
+from shardwise.spec.tuning import largest_piece
 
 # What keeps a layer from being one graph: when it applies, and why.
 COMPILE_OBSTACLES: dict[str, tuple[Callable[[StrategySpec, Architecture], object], str]] = {
@@ -103,6 +105,15 @@ def check_micro_tokens(config: Config, model: Architecture) -> None:
         raise UserError(
             f"compute.micro_tokens={asked} does not work with this {model.model_type} model: "
             "it runs one sequence at a time. Set compute.micro_tokens=auto."
+        )
+
+
+def check_swap_buffers(config: Config, model: Architecture) -> None:
+    """DeepSpeed would find out after loading the model."""
+    key, piece = f"{ZERO}.offload_param.buffer_size", largest_piece(model, config.world_size)
+    if (asked := config.options.get(key, piece)) < piece:
+        raise UnrunnableError(
+            f"{key}={asked} cannot hold a rank's part of the largest weight. Set at least {piece}, or null."
         )
 
 

@@ -7,7 +7,8 @@ from shardwise.planner import activations
 from shardwise.planner.buffers import engine_buffers
 from shardwise.planner.placement import Placement, Stage
 from shardwise.planner.workload import Load
-from shardwise.spec.tables import FP32_BYTES, LOSS_CHUNK_LABELS, ZERO_SWAP_BUFFERS
+from shardwise.spec.options import ZERO
+from shardwise.spec.tables import FP32_BYTES, LOSS_CHUNK_LABELS
 from shardwise.units import GIB
 
 # What torch does not count. These are assumed; docs/planner.md compares the totals with published runs.
@@ -18,7 +19,7 @@ FRAGMENTATION = 0.1  # of what is allocated and freed within a step
 PROCESS = {"cpu": 0.5 * GIB, "gpu": 3 * GIB}  # host memory of a worker's libraries
 
 # Read off torch and DeepSpeed.
-_STATE_SWAP_BUFFERS = 16  # on the host, for the optimizer: eight in fp32, each counted as two in 16 bits
+_STATE_SWAP_BUFFERS = 4  # for the optimizer, by default; it holds as many sub-groups again outside them
 _NORM_BACKWARD_TENSORS, _FUSED_NORM_BACKWARD_TENSORS = 4, 2  # the unfused ones are in fp32
 _UNFUSED_LOSS_TENSORS = 3  # in fp32: the log-probabilities, their gradient and the logits' gradient
 
@@ -84,8 +85,7 @@ class _Step:
         if not layout.offloads:
             return state, 0, 0
         if layout.offload == "nvme":
-            swap_buffer = placement.model.largest_parameter / layout.shards * placement.compute_bytes
-            return MemoryParts(), state.gradients + (ZERO_SWAP_BUFFERS + _STATE_SWAP_BUFFERS) * swap_buffer, state.total
+            return MemoryParts(), state.gradients + self._swap_elements() * placement.compute_bytes, state.total
         stays = MemoryParts(weights=state.weights) if layout.offload == "cpu_optimizer" else MemoryParts()
         staging = 0.0  # DeepSpeed's optimizer on the host reads its own copy of the gradients
         if layout.strategy.is_deepspeed:
@@ -97,6 +97,15 @@ class _Step:
         if placement.on_cpu:
             return replace(state, optimizer=state.optimizer + staging), 0, 0
         return stays, state.total - stays.total + staging, 0
+
+    def _swap_elements(self) -> float:
+        """In the host's buffers for the disk. The optimizer's are in fp32, so each counts as two in 16 bits."""
+        model, zero, asked = self.placement.model, self.placement.zero, self.placement.options
+        piece, shard = model.largest_parameter / self.layout.shards, model.parameters / self.layout.shards
+        weights = zero["offload_param.buffer_count"] * asked.get(f"{ZERO}.offload_param.buffer_size", piece)
+        sub_group = max(piece, min(asked.get(f"{ZERO}.sub_group_size", 0), shard))
+        sub_groups = zero.get("offload_optimizer.buffer_count", _STATE_SWAP_BUFFERS) + _STATE_SWAP_BUFFERS
+        return weights + min(zero["offload_param.max_in_cpu"], shard) + 2 * sub_groups * sub_group
 
     def memory(self) -> Memory:
         layout, phases = self.layout, self.phases()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 from shardwise.config import Config
 from shardwise.config.schema.hardware import Hardware
@@ -13,6 +13,7 @@ from shardwise.spec.architecture import Architecture, Layer, Projection
 from shardwise.spec.layout import Layout
 from shardwise.spec.tables import FP32_BYTES, NF4_BLOCK
 from shardwise.spec.timetable import Timetable, layers_per_stage
+from shardwise.spec.tuning import FsdpTuning, zero_tuning
 
 _NF4_BYTES = 0.5 + FP32_BYTES / NF4_BLOCK  # four bits, and a share of the block's scale
 
@@ -35,15 +36,24 @@ class Placement:
     model: Architecture
     method: Method
     hardware: Hardware
+    options: dict[str, Any]  # the engine's own, that the user has set
     kind: int = 0  # the kind of layer that the counts of one layer are for: by default, the largest
 
     @classmethod
     def of(cls, config: Config, model: Architecture, layout: Layout) -> Self:
-        return cls(layout, model, config.method, config.hardware)
+        return cls(layout, model, config.method, config.hardware, config.options)
 
     @cached_property
     def device(self) -> Device:
         return device_rates(self.hardware, self.layout.devices, not self.layout.precision.is_16_bit)
+
+    @cached_property
+    def zero(self) -> dict[str, Any]:
+        return zero_tuning(self.layout, self.model, self.options)
+
+    @cached_property
+    def fsdp(self) -> FsdpTuning:
+        return FsdpTuning.of(self.layout, self.options)
 
     @cached_property
     def on_cpu(self) -> bool:

@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from shardwise.config import Config
+from shardwise.config.idle_options import heeding_strategies
 from shardwise.config.rules import check_rules, conflict
 from shardwise.data.store import TokenData
 from shardwise.errors import UserError, is_host_memory
 from shardwise.hardware.target import with_target
 from shardwise.planner import advice
 from shardwise.planner.candidate import Candidate
-from shardwise.planner.limits import check_degrees, check_micro_tokens, compile_obstacle, layout_of
+from shardwise.planner.limits import check_degrees, check_micro_tokens, check_swap_buffers, compile_obstacle, layout_of
 from shardwise.planner.search import search
 from shardwise.planner.workload import Workload
 from shardwise.spec.architecture import Architecture
@@ -56,11 +57,13 @@ def rank(config: Config, tokens: TokenData | None, model: Architecture | None = 
     check_rules(config)
     check_degrees(config, model)
     check_micro_tokens(config, model)
+    check_swap_buffers(config, model)
     workload = Workload.of(config, model, tokens)
     defaults = {section: Config.model_fields[section].default for section in _NO_PART_IN_A_LAYOUT}
     if not (candidates := _search_once(config.model_copy(update=defaults), workload)):
         # Every strategy breaks a rule, so the most likely one gives the reason.
-        usual = OFFLOAD_STRATEGIES.get(config.offload.name, ("fsdp_full_shard",))[0]
+        likely, heeding = OFFLOAD_STRATEGIES.get(config.offload.name, ("fsdp_full_shard",)), heeding_strategies(config)
+        usual = next(name for name in (*likely, *heeding) if name in heeding)
         nearest = "fsdp_hybrid_shard" if config.parallel.shard_group else usual
         reason = conflict(config.replace({"strategy.name": nearest})) or "Leave parallel.shard_group unset."
         raise UserError(f"No strategy can run these settings. {reason}")

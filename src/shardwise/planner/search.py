@@ -39,7 +39,7 @@ _DEGREES = (1, 2, 4, 8, 16)
 
 def search(config: Config, workload: Workload, below: float = math.inf) -> list[Candidate]:
     """The choice, then those that fit with room, by speed; then the others, by memory. None peaks above `below`."""
-    if config.strategy.name == "auto" and not _may_use_deepspeed(config) and installed.offload_needs_deepspeed(config):
+    if config.strategy.name == "auto" and not _may_use_deepspeed(config) and installed.needs_deepspeed(config):
         raise UserError(installed.missing_deepspeed(config))
     plain, further = _layouts(config, workload.model)
     found = sorted(filter(None, (_best_settings(config, workload, layout, below) for layout in plain)), key=_order)
@@ -135,7 +135,7 @@ def _layouts(config: Config, model: Architecture, only_lean: bool = False) -> tu
 
 def _may_use_deepspeed(config: Config) -> bool:
     """A container may have it, but `auto` counts on that only where it has no other way."""
-    hoped_for = installed.workers_may_differ(config) and installed.offload_needs_deepspeed(config)
+    hoped_for = installed.workers_may_differ(config) and installed.needs_deepspeed(config)
     return hoped_for or installed.has_deepspeed()
 
 

@@ -7,7 +7,6 @@ from shardwise.planner.device import HOST_BYTES_PER_S
 from shardwise.planner.flops import ATTENTION_FLOPS, PRODUCT_FLOPS, Work
 from shardwise.planner.placement import Placement, Stage
 from shardwise.planner.workload import Load
-from shardwise.spec.layout import Layout
 from shardwise.spec.tables import LOSS_CHUNK_LABELS
 
 # Fitted to the published runs in docs/planner.md.
@@ -104,7 +103,7 @@ def _stage_speed(placement: Placement, stage: Stage, load: Load) -> Speed:
         bubble += micro_batches * max(0, _head_seconds(placement, work) - spared)
 
     forward = micro_batches * (needed - accumulation) / _product_passes(placement) + exchange / _PASSES
-    gathers = per_micro_batch / _BOTH_PASSES if _gathers(layout) else 0
+    gathers = per_micro_batch / _BOTH_PASSES if _gathers(placement) else 0
     forward = forward / (1 - idle) + micro_batches * gathers
     forward += (
         _offload_seconds(placement, stage, micro_batches) / _BOTH_PASSES if layout.offload in ("cpu", "nvme") else 0
@@ -129,8 +128,9 @@ def _stage_speed(placement: Placement, stage: Stage, load: Load) -> Speed:
 
 def _overlap(placement: Placement) -> float:
     layout = placement.layout
-    # On CPU the same cores do both, and ZeRO below stage 3 waits for each reduction.
-    is_serial = placement.on_cpu or (layout.strategy.is_deepspeed and layout.strategy.stage < 3)
+    # On CPU the same cores do both, and by default ZeRO below stage 3 waits for each reduction.
+    waits = layout.strategy.is_deepspeed and not placement.zero.get("overlap_comm", layout.strategy.stage == 3)
+    is_serial = placement.on_cpu or waits
     # Nor is there anything to hide behind outside the passes, or in a chunk of one layer.
     return 0 if is_serial or layout.reduces_once or layout.is_interleaved else OVERLAP
 
@@ -241,7 +241,7 @@ def _accumulation_seconds(placement: Placement, stage: Stage, micro_batches: flo
     traffic = _ADDITION_TOUCHES * master * trained / (layout.shards if layout.strategy.stage >= 2 else 1)
     if placement.autocast or layout.strategy.is_deepspeed or layout.uses_fsdp:
         traffic += _READ_AND_WRITTEN * (compute + master) * trained
-    traffic += _READ_AND_WRITTEN * _gathers(layout) * (placement.frozen_bytes(stage) + compute * trained)
+    traffic += _READ_AND_WRITTEN * _gathers(placement) * (placement.frozen_bytes(stage) + compute * trained)
     if layout.reduces_once:  # the copies are made once a step, and the sum is of whole gradients
         traffic = traffic / micro_batches + (compute + _READ_AND_WRITTEN * master) * trained
     if (
@@ -254,13 +254,12 @@ def _accumulation_seconds(placement: Placement, stage: Stage, micro_batches: flo
     return traffic / placement.device.memory
 
 
-def _gathers(layout: Layout) -> int:
+def _gathers(placement: Placement) -> int:
     """How often a micro-batch gathers each weight: in both passes, in the forward pass, or never."""
-    if layout.strategy.is_mesh and not layout.uses_fsdp:
-        return 0
-    if layout.strategy.stage == 3:
-        return _PASSES
-    return 1 if layout.strategy.is_mesh else 0
+    layout = placement.layout
+    if layout.uses_fsdp:
+        return _PASSES if placement.fsdp.reshard_after_forward else 1
+    return _PASSES if layout.strategy.is_deepspeed and layout.strategy.stage == 3 else 0
 
 
 def _network_seconds(placement: Placement, stage: Stage) -> tuple[float, float]:
@@ -270,7 +269,7 @@ def _network_seconds(placement: Placement, stage: Stage) -> tuple[float, float]:
     weights = placement.trained(stage) * placement.compute_bytes / layers
     if layout.strategy.is_mesh or layout.strategy.stage == 3:
         gather = shards.all_gather(weights + placement.frozen_bytes(stage) / layers)
-        in_passes = layers * (_gathers(layout) * gather + shards.reduce_scatter(gradients))
+        in_passes = layers * (_gathers(placement) * gather + shards.reduce_scatter(gradients))
         at_end = layers * copies.all_reduce(gradients / shards.size) + _partial_gradient_seconds(placement, stage)
         if layout.reduces_once:
             return 0.0, in_passes + at_end
@@ -322,7 +321,7 @@ def _offload_seconds(placement: Placement, stage: Stage, micro_batches: float) -
         fetched = trained * state.weights
     else:
         weights = placement.frozen_bytes(stage) / layout.shards + trained * state.weights
-        fetched = micro_batches * _gathers(layout) * weights
+        fetched = micro_batches * _gathers(placement) * weights
     seconds = (fetched + micro_batches * trained * state.gradients) / device.pcie
     if layout.strategy.is_mesh or layout.strategy.stage == 3:  # the host adds up the micro-batches' gradients
         added = _ADDITION_TOUCHES * (micro_batches - 1) * trained * state.gradients

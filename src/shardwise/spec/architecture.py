@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
-from shardwise.spec.tables import EMBEDDING, EXPERTS, HEAD, LLAMA_TARGETS, ZERO_BUCKET, MethodSettings
+from shardwise.spec.tables import EMBEDDING, EXPERTS, HEAD, LLAMA_TARGETS, MethodSettings
 
 Shape = tuple[int, ...]
 Shapes = dict[str, Shape]
@@ -331,8 +331,3 @@ class Architecture:
     def _frozen_parameters(self) -> int:
         shapes = self.parameter_shapes
         return sum(math.prod(shapes[name]) for name in self.frozen)
-
-
-def zero_bucket(model: Architecture) -> int:
-    """The elements in DeepSpeed's buckets, which a small model does not need at their full size."""
-    return min(ZERO_BUCKET, model.largest_parameter)

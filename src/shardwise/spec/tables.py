@@ -155,4 +155,5 @@ LOSS_CHUNK_LABELS = 1024  # whose logits exist at once
 NF4_BLOCK = 64  # 4-bit values that share an fp32 scale
 ZERO_BUCKET = 50_000_000  # elements that DeepSpeed reduces or prefetches at once
 ZERO_SUB_GROUP = 2 * ZERO_BUCKET  # and that ZeRO-3 updates at once
+ZERO_SMALL_PARAMETER = 100_000  # elements; ZeRO-3 keeps no larger one gathered
 ZERO_SWAP_BUFFERS = 16  # for a layer's matrices with their adapters, the one being fetched ahead, and the head

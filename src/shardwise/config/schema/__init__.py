@@ -21,6 +21,7 @@ from shardwise.config.schema.types import Section
 from shardwise.config.text import flatten, nest
 from shardwise.errors import UserError
 from shardwise.spec.layout import Layout
+from shardwise.spec.options import AIO, DEEPSPEED, FSDP
 
 LEARNED_SECTIONS = ("model", "data", "objective", "method", "train", "optim")
 
@@ -57,6 +58,11 @@ class Config(Section):
     def tokens_key(self) -> Hashable:
         """Configs with the same one have the same tokens."""
         return self.model, self.data, self.objective.spec.rows
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The engines' own options that are set, by dotted key."""
+        return flatten({DEEPSPEED: self.strategy.deepspeed, FSDP: self.strategy.fsdp, AIO: self.offload.aio})
 
     def settings(self) -> dict[str, Any]:
         """Every value, by dotted key."""

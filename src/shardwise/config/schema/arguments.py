@@ -35,7 +35,7 @@ def _arguments(value: Any) -> dict[str, Any]:
             raise ValueError(f"{name!r} cannot be the name of an argument. Use letters, digits and _")
         if is_reserved(name):
             raise ValueError(f"{name} is reserved, as the data and the tokenizer decide it. Take it out")
-    return _typed(given)
+    return as_spelled(given)
 
 
 def _config_changes(value: Any) -> dict[str, Any]:
@@ -44,17 +44,17 @@ def _config_changes(value: Any) -> dict[str, Any]:
         raise ValueError("name each key, as in model.config.rope_theta=1000000")
     if unset := [key for key, each in flatten(given).items() if each is None]:
         raise ValueError(f"{unset[0]} is null, which would change nothing. Give it a value, or leave it out")
-    return _typed(given)
+    return as_spelled(given)
 
 
-def _typed(value: Any) -> Any:
+def as_spelled(value: Any) -> Any:
     """A run's config.yaml is read as text again, and must give the same values."""
     value = parse_brackets(value)
     if isinstance(value, dict):
-        entries = {str(key): _typed(item) for key, item in value.items()}
+        entries = {str(key): as_spelled(item) for key, item in value.items()}
         return {key: entries[key] for key in sorted(entries) if entries[key] not in (None, {})}
     if isinstance(value, list):
-        return [_typed(item) for item in value]
+        return [as_spelled(item) for item in value]
     if not isinstance(value, str):
         return value
     if _NUMBER.fullmatch(value) and math.isfinite(number := json.loads(value)):

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from shardwise.config.schema.options import AioOptions, DeepSpeedOptions, FsdpOptions
 from shardwise.config.schema.types import MOST_COUNT, LocalPath, OffloadName, PrecisionName, Section, StrategyName
 from shardwise.spec.layout import AXES
 from shardwise.spec.tables import STRATEGIES, StrategySpec
@@ -12,6 +13,10 @@ from shardwise.spec.tables import STRATEGIES, StrategySpec
 
 class Strategy(Section):
     name: StrategyName = Field("auto", description="How the training state is spread over the devices.")
+    deepspeed: DeepSpeedOptions = Field(
+        {}, description="DeepSpeed's [own options](strategies.md#the-engines-own-options), by their path in its JSON."
+    )
+    fsdp: FsdpOptions = Field({}, description="FSDP's own options, such as `strategy.fsdp.reshard_after_forward`.")
 
     @property
     def spec(self) -> StrategySpec | None:
@@ -46,6 +51,9 @@ class Parallel(Section):
 class Offload(Section):
     name: OffloadName = Field("none", description="What leaves the device, and where to.")
     path: LocalPath | None = Field(None, description="A folder on a fast local disk, for `offload=nvme`.")
+    aio: AioOptions = Field(
+        {}, description="How DeepSpeed reads and writes that disk, such as `offload.aio.queue_depth`."
+    )
 
 
 def _checkpointing_switch(value: Any) -> Any:

@@ -25,12 +25,14 @@ from shardwise.model.build import allocate, meta_model
 from shardwise.model.recompute import enable_recomputation
 from shardwise.model.weights import Weights
 from shardwise.private import finish_backward
+from shardwise.spec.tuning import FsdpTuning
 
 
 class MeshEngine(NativeEngine):
     def __init__(self, blueprint: Blueprint, ranks: Ranks, weights: Weights) -> None:
         super().__init__(blueprint, ranks)
         layout = blueprint.layout
+        self._tuning = FsdpTuning.of(layout, blueprint.config.options)
         self.meshes = meshes = Meshes(layout, ranks)
         self.replica, self.dropout_stream = meshes.replica, ranks.rank // layout.tensor
 
@@ -52,11 +54,9 @@ class MeshEngine(NativeEngine):
         self._tied_across_stages = layout.pipeline > 1 and blueprint.architecture.tied
 
     def accumulate(self, batches: Sequence[MicroBatch], scale: float) -> list[Tensor]:
-        # FSDP takes the mean over its ranks. It reduces within a shard group at every micro-batch, or each rank would
-        # hold a whole gradient, but between the groups only at the last.
-        before_backward = self.root.set_requires_all_reduce if self.root else lambda is_last: None
+        scale *= self.meshes.fsdp.size()  # FSDP takes the mean over its ranks
         with self._gathered_and_unreduced() if self.layout.reduces_once else nullcontext():
-            losses = self.stage.train(self._on_device(batches), scale * self.meshes.fsdp.size(), before_backward)
+            losses = self.stage.train(self._on_device(batches), scale, self._before_backward)
         if self.layout.tensor > 1:
             sum_partial_gradients(self.trained.values(), self.meshes.weights["tensor"])
         embedding = self.blueprint.architecture.paths.embedding_weight
@@ -85,6 +85,15 @@ class MeshEngine(NativeEngine):
         stages = 2 if name == self.blueprint.architecture.paths.embedding_weight and self._tied_across_stages else 1
         return self.meshes.weights["replicate"].size() * tensor * stages
 
+    def _before_backward(self, is_last: bool) -> None:
+        if not self.root:
+            return
+        # FSDP reduces within a shard group at every micro-batch, or each rank would hold a whole gradient, but between
+        # the groups only at the last.
+        self.root.set_requires_all_reduce(is_last)
+        if not self._tuning.reshard_after_backward:  # weights that stayed gathered would miss the update
+            self.root.set_reshard_after_backward(is_last)
+
     @contextmanager
     def _gathered_and_unreduced(self) -> Iterator[None]:
         """All stages gather at once, and reduce at once. Inside a pass, each would hold up the next in turn."""
@@ -104,14 +113,21 @@ class MeshEngine(NativeEngine):
         return [Batch(batch, self.ranks.device) for batch in batches]
 
     def _shard(self) -> Any:
-        offload = CPUOffloadPolicy(self.ranks.device.type == "cuda") if self.layout.offloads else OffloadPolicy()
+        tuning = self._tuning
+        pins = tuning.pin_memory and self.ranks.device.type == "cuda"
+        offload = CPUOffloadPolicy(pins) if self.layout.offloads else OffloadPolicy()
         dtypes = self.blueprint.compute_dtype, self.blueprint.master_dtype
         options: dict[str, Any] = {
             "mesh": self.meshes.fsdp,
             "mp_policy": MixedPrecisionPolicy(*dtypes, cast_forward_inputs=False),
             "offload_policy": offload,
         }
-        for layer in self.model.own_layers().values():
-            fully_shard(layer, reshard_after_forward=self.layout.strategy.stage == 3, **options)
+        layers = [
+            fully_shard(layer, reshard_after_forward=tuning.reshard_after_forward, **options)
+            for layer in self.model.own_layers().values()
+        ]
+        for number, layer in enumerate(layers):
+            layer.set_modules_to_forward_prefetch(layers[number + 1 :][: tuning.modules_to_forward_prefetch])
+            layer.set_modules_to_backward_prefetch(layers[:number][::-1][: tuning.modules_to_backward_prefetch])
         # The embedding and head stay gathered: the backward pass begins with the head.
         return fully_shard(self.model, reshard_after_forward=False, **options)
