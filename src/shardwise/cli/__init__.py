@@ -12,6 +12,8 @@ from shardwise.cli.common import err
 from shardwise.cli.data import data
 from shardwise.cli.doctor import doctor
 from shardwise.cli.evaluate import evaluate
+from shardwise.cli.importing import import_config
+from shardwise.cli.launch import LaunchCommand, launch
 from shardwise.cli.plan import plan
 from shardwise.cli.runs import chat, export, report, status, stop
 from shardwise.cli.training import recipes, submit, sweep, train
@@ -28,6 +30,8 @@ app = typer.Typer(
 )
 for command in (train, submit, sweep, plan, data, status, stop, evaluate, report, export, chat, recipes, doctor):
     app.command()(command)
+app.command(cls=LaunchCommand)(launch)
+app.command("import")(import_config)
 
 
 class _PrintToStderr(logging.Handler):

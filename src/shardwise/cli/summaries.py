@@ -4,13 +4,15 @@ import shlex
 from collections import Counter
 from typing import TYPE_CHECKING
 
+import typer
 from rich.text import Text
 
-from shardwise.cli.common import out, print_table
+from shardwise.cli.common import err, out, print_table
 from shardwise.units import format_clock
 
 if TYPE_CHECKING:
     from shardwise.commands.status import RunStatus
+    from shardwise.config.sweep import Sweep
     from shardwise.evaluation.scores import Comparison
     from shardwise.sweep.results import SweepStatus, TrialStatus
 
@@ -19,11 +21,12 @@ def print_status(result: "RunStatus") -> None:
     unfinished = result.state != "finished" and result.seconds_left is not None
     rows = {
         "state": result.state,
+        "script": result.user_script and result.user_script.command,
         "cut": result.cut_at and f"by its sweep's halving, at step {result.cut_at}. To go on: {_going_on(result)}",
         "error": result.error,
         "job": _describe_job(result),
-        "log": result.log if result.state != "finished" else None,
-        "step": f"{result.step} of {result.total_steps}",
+        "log": result.log if result.state != "finished" or result.user_script else None,
+        "step": None if result.user_script else f"{result.step} of {result.total_steps}",
         "loss": None if result.loss is None else f"{result.loss:.4f}",
         "eval loss": None if result.eval_loss is None else f"{result.eval_loss:.4f}",
         "best": _describe_best(result),
@@ -72,7 +75,11 @@ def print_outcome(result: "RunStatus") -> None:
         out.print(f"\nPrompt: {sample['prompt']}", style="bold")
         out.print(f"Before: {sample['before']}", style="dim")
         out.print(f"After:  {sample['after']}\n")
-    if result.state == "finished":
+    if result.user_script and result.state in ("finished", "stopped"):
+        from shardwise.run.folder import RunFolder
+
+        out.print(f"{RunFolder(result.dir).outcome()} Its logs are in {result.dir / 'logs'}")
+    elif result.state == "finished":
         if result.step < result.total_steps:
             out.print(f"eval.patience ended the run before its {result.total_steps} steps.")
         out.print(f"Finished after {result.step} steps. The model is in {result.model_dir}")
@@ -89,16 +96,44 @@ def print_outcome(result: "RunStatus") -> None:
         print_status(result)
 
 
-def print_sweep(result: "SweepStatus") -> None:
-    keys, has_best = result.keys, any(trial.best_step is not None for trial in result.trials)
-    rows = [["rank", result.metric.replace("_", " "), *["best step"] * has_best, "state", "step", *keys, "trial"]]
+def print_started_sweep(spec: "Sweep", result: "SweepStatus", dry_run: bool) -> None:
+    """What a command says that has started one. It exits 1 if one of its own trials has failed."""
+    if result.job_ids:
+        for job_id in result.job_ids:
+            out.print(f"Submitted job array {job_id}")
+        err.print(f"Follow it with: {shlex.join(['shardwise', 'status', str(result.dir)])}")
+    elif result.scripts:
+        err.print("Nothing was submitted. This submits it:")
+        for script in result.scripts:
+            out.print(shlex.join(["sbatch", str(script)]))
+    else:
+        print_sweep(result)
+        if dry_run:
+            err.print("Nothing was started.")
+        elif {trial.name for trial in spec.trials} & {t.dir.name for t in result.trials if t.state == "failed"}:
+            raise typer.Exit(1)
+
+
+def _sweep_rows(result: "SweepStatus") -> list[list[str]]:
+    """The columns before the keys, with their headings."""
+    if any(trial.user_script for trial in result.trials):  # whose losses are its own affair
+        times = ["" if trial.seconds is None else format_clock(trial.seconds) for trial in result.trials]
+        return [["state", "time"], *([trial.state, time] for trial, time in zip(result.trials, times, strict=True))]
+    has_best = any(trial.best_step is not None for trial in result.trials)
+    rows = [["rank", result.metric.replace("_", " "), *["best step"] * has_best, "state", "step"]]
     for trial in result.trials:
         score = "" if trial.score is None else f"{trial.score:.4f}"
         best = ["" if trial.best_step is None else str(trial.best_step)] * has_best
         step = f"{trial.step}/{trial.total_steps}" if trial.total_steps else ""
-        values = [" ".join(trial.overrides.get(key, "").split()) for key in keys]
-        rows.append([str(trial.rank or ""), score, *best, trial.standing, step, *values, trial.dir.name])
-    print_table(rows)
+        rows.append([str(trial.rank or ""), score, *best, trial.standing, step])
+    return rows
+
+
+def print_sweep(result: "SweepStatus") -> None:
+    keys, (heading, *rows) = result.keys, _sweep_rows(result)
+    for row, trial in zip(rows, result.trials, strict=True):
+        row += [*(" ".join(trial.overrides.get(key, "").split()) for key in keys), trial.dir.name]
+    print_table([[*heading, *keys, "trial"], *rows])
 
     for trial in result.trials:
         if trial.error:

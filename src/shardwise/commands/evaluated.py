@@ -63,7 +63,7 @@ def order_for(
             yield _of_a_model(target, typed, submit)
             return
         path, step = found
-    folder = RunFolder(path)
+    folder = RunFolder.existing(path)
     config = _of_a_run(folder, _usable(typed, _FOR_A_RUN), submit)
     step = best_step(folder, step) if best else step
     with ExitStack() as holding:

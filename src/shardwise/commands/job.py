@@ -59,6 +59,7 @@ class Attempt:
             raise UserError(f"Start this with sbatch, after `shardwise submit` has written {folder.path}.")
         self.folder, self.job_id, self.restarts = folder, job_id, int(restarts or 0)
         self.submission: Submission = submission
+        self.is_script = bool(folder.script())  # a user's own, of whose steps nothing is known
 
     def begin(self) -> int:
         """Opens this attempt. It takes the lock, which shuts out any survivor of the attempt before."""
@@ -66,7 +67,7 @@ class Attempt:
         log.info("Beginning attempt %d of job %s on %s.", self.restarts + 1, self.job_id, os.getenv("SLURM_NODELIST"))
         with held_record(folder) as record:
             state = folder.state()
-            if folder.model.is_dir() and folder.is_finished(self._total_steps(), folder.config().eval):
+            if self._is_finished():
                 log.info("This run is finished already.")
                 record.ended(FINISHED)
                 return NOTHING_TO_DO
@@ -89,7 +90,8 @@ class Attempt:
                 log.warning("The code has changed since this job was submitted, and the new one runs: %s.", changes)
                 self._add_supervisor(record)
         if sources := changed_sources(submission):
-            log.warning("%s changed after this job was submitted. It trains on the tokens made before.", sources[0])
+            effect = "It runs as it is now" if self.is_script else "It trains on the tokens made before"
+            log.warning("%s changed after this job was submitted. %s.", sources[0], effect)
         return 0
 
     def end(self) -> int:
@@ -116,9 +118,11 @@ class Attempt:
             facts = replace(facts, job=job, request=folder.stop_request())
             folder.stop_file.unlink(missing_ok=True)
             before = submission.step_before, submission.pieces_before
-            idle = 0 if (folder.saved_step(), folder.reference_pieces()) > before else submission.idle_attempts + 1
+            has_advanced = self.is_script or (folder.saved_step(), folder.reference_pieces()) > before
+            idle = 0 if has_advanced else submission.idle_attempts + 1
             requeues = Requeues(self.restarts, folder.config().cluster.max_requeues, fields.get("Requeue") != "0", idle)
-            program = self._program(record) if judge(facts).reason is Reason.OUT_OF_MEMORY else None
+            may_step_down = not self.is_script and judge(facts).reason is Reason.OUT_OF_MEMORY
+            program = self._program(record) if may_step_down else None
             verdict = conclude(record, facts, Policy(steps_down=True, requeues=requeues), program)
             if verdict.state == "queued" and counts_as_idle(verdict.reason):
                 submission.model_copy(update={"idle_attempts": idle}).write(folder)
@@ -145,8 +149,8 @@ class Attempt:
             log.error(verdict.message)
             return 1
         if verdict.state == "queued":
-            what, step = REQUEUE_REASONS[verdict.reason], self.folder.saved_step()
-            log.info("The job %s. It goes back into the queue, to continue from step %d.", what, step)
+            then = "start the script again" if self.is_script else f"continue from step {self.folder.saved_step()}"
+            log.info("The job %s. It goes back into the queue, to %s.", REQUEUE_REASONS[verdict.reason], then)
             return REQUEUE
         if verdict.message:
             log.warning(verdict.message)
@@ -156,7 +160,7 @@ class Attempt:
     def _add_supervisor(self, record: Record) -> None:
         """Rewrites launch files of the first release, unless they start a container, which may still hold that."""
         script = (self.folder.launch / "run.sh").read_text()
-        if "launchers.supervisor" not in script and not self.folder.config().cluster.container:
+        if not (self.is_script or "launchers.supervisor" in script or self.folder.config().cluster.container):
             with suppress(UserError):  # the workers will say what is missing
                 write_launch_files(self._program(record))
 
@@ -168,8 +172,13 @@ class Attempt:
     def _tokens(self) -> TokenData:
         return require_data(self.folder, self.folder.state()).tokens
 
-    def _total_steps(self) -> int:
-        return Steps(len(self._tokens().train), self.folder.config().train).total
+    def _is_finished(self) -> bool:
+        if self.is_script:
+            return self.folder.state().state == "finished"
+        if not self.folder.model.is_dir():
+            return False
+        config = self.folder.config()
+        return self.folder.is_finished(Steps(len(self._tokens().train), config.train).total, config.eval)
 
     def _has_lost_a_node(self) -> bool:
         """The workers notice minutes before SLURM does, and to them it looks like any crash."""
@@ -193,9 +202,9 @@ def main(action: str, path: str) -> int:
     log_to_stdout()
     try:
         if action in ("adopt", "restart"):
-            adopt(RunFolder.existing(path), fresh=action == "restart")
+            adopt(RunFolder.existing(path, or_script=True), fresh=action == "restart")
             return 0
-        attempt = Attempt(RunFolder.existing(path))
+        attempt = Attempt(RunFolder.existing(path, or_script=True))
         if action == "end":
             return attempt.end()
         try:

@@ -26,6 +26,8 @@ from shardwise.data.store import TokenStore
 from shardwise.errors import UnrunnableError, UserError
 from shardwise.evaluation.metrics import Metric
 from shardwise.evaluation.questions import Questions, make_questions
+from shardwise.launchers.slurm.batch_scripts import job_options
+from shardwise.launchers.slurm.options import Options
 from shardwise.objectives import create_objective
 from shardwise.planner import advice
 from shardwise.planner.disk import Disk
@@ -76,6 +78,10 @@ class PreparedRun:
     def disk(self) -> Disk:
         examples = len(self.inputs.tokens.train) if self.inputs.tokens else None
         return Disk.of(self.config, self.resolved.prediction.checkpoint_gib * GIB, examples)
+
+    @property
+    def job_options(self) -> Options:
+        return job_options(self.config, self.resolved.prediction.host_gib)
 
     def announce(self) -> None:
         log.info(self.resolved.summary)
@@ -153,8 +159,10 @@ class Pipeline:
 
     def check_folder(self, asked: Config) -> RunState | None:
         """Returns the state of the run that is to be continued, if there is one."""
-        self.check_sources(asked)
         folder = RunFolder.of(asked)
+        if not self.fresh:
+            folder.check_no_script()
+        self.check_sources(asked)
         if not os.path.lexists(folder.path):
             return None
         if self.fresh and folder.exists():

@@ -9,7 +9,7 @@ from itertools import takewhile
 from shardwise.checkpoint.format import list_checkpoints, partial_checkpoints
 from shardwise.checkpoint.saved import kept_models
 from shardwise.config import Config
-from shardwise.engines.zero.nvme import check_nvme
+from shardwise.engines.zero.nvme import check_nvme, missing_for_nvme
 from shardwise.errors import UnrunnableError, UserError
 from shardwise.files import drafts_of, nearest_existing
 from shardwise.hardware import cards, installed, machine, survey
@@ -117,6 +117,19 @@ def check_this_machine(resolved: Resolved, model: Architecture, *, on_any_gpus: 
     check_nvme(config, resolved.layout, model)
 
 
+def check_for_a_script(config: Config, starts_here: bool) -> None:
+    """What can be checked with nothing known of the model."""
+    if problem := installed.missing_deepspeed(config):
+        _refuse(config, problem)
+    if starts_here and not config.hardware.is_cpu:
+        _check_gpus(config, machine.gpus_for(config.cluster.devices))
+    if starts_here and config.offload.name == "nvme":
+        if not os.access(f"{config.offload.path}/", os.W_OK):
+            raise UserError(f"offload.path={config.offload.path} is not a folder that you can write to. Create one.")
+        if missing := missing_for_nvme():
+            _refuse(config, f"offload=nvme needs {missing}. Install it, or use offload=cpu.")
+
+
 def _check_gpus(config: Config, found: list[machine.Gpu]) -> None:
     usable = len(list(takewhile(lambda gpu: gpu.has_kernels, found)))
     if usable >= int(config.cluster.devices):
@@ -125,7 +138,7 @@ def _check_gpus(config: Config, found: list[machine.Gpu]) -> None:
     fix = f"Set cluster.devices={usable}" if usable else "Set hardware=cpu to train without one"
     problem = (
         f"cluster.devices={config.cluster.devices} with hardware={config.hardware.name}, but this machine has "
-        f"{usable} GPUs that torch can use. {f'{obstacle} ' if obstacle else ''}{fix}, or use `shardwise submit`."
+        f"{usable} GPUs that torch can use. {f'{obstacle} ' if obstacle else ''}{fix}, or submit a job."
     )
     if not (len(found) >= int(config.cluster.devices) or survey.survey().error):  # another torch would not help
         raise UserError(problem)

@@ -1,6 +1,7 @@
 """What a job was submitted with, so that it can say what has changed while it waited."""
 
 import hashlib
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
@@ -11,8 +12,9 @@ from shardwise.run.state import installed_versions
 from shardwise.run.submission import Submission
 
 
-def new_submission(asked: Config) -> Submission:
-    sources = {str(file): _stamp(file) for file in data_files(asked)}
+def new_submission(asked: Config, files: Iterable[Path] | None = None) -> Submission:
+    """`files` are watched for changes; by default the data's."""
+    sources = {str(file): _stamp(file) for file in (data_files(asked) if files is None else files)}
     return Submission(asked=asked.model_dump(mode="json"), code=_code(), sources=sources)
 
 

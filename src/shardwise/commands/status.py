@@ -46,11 +46,12 @@ class RunStatus(RunState):
     tokens_per_s: float | None = None
     seconds_left: float | None = None
     script: Path | None = Field(None, exclude=True)  # what starts the run, after `train` with `dry_run`
+    by_hand: str | None = Field(None, exclude=True)  # after `launch`: the `accelerate launch` that it stands for
     samples: list[dict[str, str]] = Field([])
 
 
 def status(run: str | Path) -> RunStatus:
-    return run_status(RunFolder.existing(run))
+    return run_status(RunFolder.existing(run, or_script=True))
 
 
 def run_status(folder: RunFolder, jobs: Mapping[str, Job] | None = None) -> RunStatus:
@@ -65,11 +66,13 @@ def run_status(folder: RunFolder, jobs: Mapping[str, Job] | None = None) -> RunS
         answered, silence = False, str(error).splitlines()[0]
     result = RunStatus(**folder.state().model_dump(), dir=folder.path, job=job)
     result.log = max(folder.logs.glob("*.log"), key=lambda path: path.stat().st_mtime, default=None)
-    result.checkpoint_step = folder.saved_step() or None
     if answered:
         _bring_up_to_date(result, folder, holder)
     elif result.state in ("queued", "running"):
         log.warning("SLURM cannot be asked about job %s, so this may be out of date. %s", job_id, silence)
+    if result.user_script:  # any model or metrics in the folder are its own
+        return result
+    result.checkpoint_step = folder.saved_step() or None
     if result.state == "finished" and folder.model.is_dir():
         result.model_dir = folder.model
     with suppress(OSError, ValueError):  # there is none, or it is not ours
@@ -103,7 +106,7 @@ def _facts_after_the_end(folder: RunFolder, state: RunState, job: Job | None) ->
     if tokenise_job and (tokenising := job_log(folder.path, tokenise_job)).exists():
         return Facts(output=read_output(tokenising))
     if not state.job_id:
-        facts = Facts(LaunchNotes.latest(folder.path).exits())
+        facts = Facts(LaunchNotes.latest(folder.path).exits(), is_script=bool(state.user_script))
     else:
         facts = launch_facts(folder.path, job_log(folder.path, state.job_id))
     if state.state == "queued":  # the notes are those of an attempt that has had its verdict

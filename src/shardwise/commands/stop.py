@@ -22,7 +22,7 @@ _LOCAL_POLL_SECONDS, _SLURM_POLL_SECONDS = 0.2, 2
 
 def stop(run: str | Path) -> RunStatus:
     """Returns once the run has saved and its processes are gone."""
-    folder = RunFolder.existing(run)
+    folder = RunFolder.existing(run, or_script=True)
     if not (stop_jobs([folder]) or stop_holder(folder)):
         log.info("The run is not running.")
     return run_status(folder)
@@ -90,6 +90,6 @@ def _cancel_tokenising(run: RunFolder, job: Job) -> None:
 
 
 def _wait(is_busy: Callable[[], bool], poll_seconds: float) -> None:
-    log.info("Waiting for the step to finish and be saved. It stops even if you leave with Ctrl-C.")
+    log.info("Waiting for it to save and end. It stops even if you leave with Ctrl-C.")
     while is_busy():
         time.sleep(poll_seconds)

@@ -23,7 +23,6 @@ from shardwise.launchers.slurm.options import Options, directives, tokenise_opti
 from shardwise.launchers.slurm.partitions import all_nodes, on_cluster
 from shardwise.launchers.slurm.queue import check_not_queued
 from shardwise.launchers.slurm.sbatch import check_accepted, held_job
-from shardwise.planner.resolve import Resolved
 from shardwise.run.folder import RunFolder
 from shardwise.run.record import held_record
 from shardwise.run.submission import read_submission
@@ -69,7 +68,7 @@ def submit(config: Config, *, dry_run: bool = False, fresh: bool = False) -> Sub
         scripts = [write_for_slurm(run)]
 
     if scripts and not dry_run:
-        _queue(config, folder, scripts)
+        queue_jobs(config, folder, scripts)
     return Submitted(**dict(run_status(folder)), scripts=scripts)
 
 
@@ -85,13 +84,9 @@ def ask_slurm(config: Config, options: Options, dry_run: bool, extra: list[str] 
         log.warning(str(refusal))
 
 
-def options_for(resolved: Resolved) -> Options:
-    return job_options(resolved.config, resolved.prediction.host_gib)
-
-
 def write_for_slurm(run: PreparedRun) -> Path:
     with write_run(run):
-        write_job(run.config, run.written_to.path, options_for(run.resolved))
+        write_job(run.config, run.written_to.path, run.job_options)
         new_submission(run.pinned).write(run.written_to)
         return run.starter("job.sbatch")
 
@@ -108,7 +103,7 @@ def slurm_name(job_id: str) -> str | None:
     return next((job.name for job in read_jobs([job_id]).values()), None)
 
 
-def _queue(config: Config, folder: RunFolder, scripts: list[Path]) -> None:
+def queue_jobs(config: Config, folder: RunFolder, scripts: list[Path]) -> None:
     config, first, waits = with_target(config), None, []
     with ExitStack() as held:
         if len(scripts) > 1:

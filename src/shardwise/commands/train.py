@@ -4,18 +4,21 @@ import logging
 import shlex
 import time
 from collections.abc import Callable
+from functools import partial
 
 from shardwise.commands.inputs import find_run
 from shardwise.commands.pipeline import Pipeline
 from shardwise.commands.preflight import check_this_machine
 from shardwise.commands.status import RunStatus, run_status
-from shardwise.commands.training_program import Training
 from shardwise.commands.write import record_finished, write_run
 from shardwise.config import Config
 from shardwise.errors import Interrupted, RunError
 from shardwise.launchers.local import LocalLaunch, caught_signals
+from shardwise.launchers.program import Program
 from shardwise.launchers.slurm.allocation import allocation_command, use_allocation
+from shardwise.run.folder import RunFolder
 from shardwise.run.lifecycle import Reason, Verdict
+from shardwise.run.record import Record
 
 log = logging.getLogger(__name__)
 
@@ -42,31 +45,32 @@ def train(
 
     with write_run(run) as program:
         run.announce()
-        while not dry_run and _launch(program, progress).state == "queued":
+        while not dry_run and follow(program, program.record, partial(_relay, run.folder, progress)).state == "queued":
             pass
     return run_status(run.folder).model_copy(update={"script": run.starter("run.sh") if dry_run else None})
 
 
-def _launch(program: Training, progress: OnProgress | None) -> Verdict:
-    folder = program.record.folder
+def _relay(folder: RunFolder, progress: OnProgress | None, launch: LocalLaunch) -> None:
+    messages = launch.messages.new()
+    for message in messages:
+        if not (progress and message.is_progress):
+            log.log(message.level, message.text)
+    if progress and messages:
+        progress(run_status(folder))
 
-    def relay() -> None:
-        messages = launch.messages.new()
-        for message in messages:
-            if not (progress and message.is_progress):
-                log.log(message.level, message.text)
-        if progress and messages:
-            progress(run_status(folder))
 
+def follow(program: Program, record: Record, relay: Callable[[LocalLaunch], None]) -> Verdict:
+    """Launches a program once, and waits for it. `relay` tells the user what is new."""
+    folder, stopping = record.folder, "Stopping the script" if program.script else "Finishing this step and saving"
     with caught_signals() as signals:
-        launch, asked_to_stop = LocalLaunch(program, program.record), False
+        launch, asked_to_stop = LocalLaunch(program, record), False
         try:
             while launch.processes.is_running() and len(signals) < 2:
                 if signals and not asked_to_stop:
                     folder.request_stop(Reason.SIGNAL)
-                    log.info("Finishing this step and saving. Press Ctrl-C again to quit at once.")
+                    log.info("%s. Press Ctrl-C again to quit at once.", stopping)
                     asked_to_stop = True
-                relay()
+                relay(launch)
                 time.sleep(_POLL_SECONDS)
         except BaseException:  # a fault of this process must not cost the workers their steps
             folder.request_stop(Reason.SIGNAL)
@@ -75,7 +79,7 @@ def _launch(program: Training, progress: OnProgress | None) -> Verdict:
             raise
         finally:
             launch.end()
-    relay()
+    relay(launch)
     verdict = launch.conclude(was_killed_on_purpose=len(signals) > 1)
     if verdict.state == "failed":
         raise RunError(f"{verdict.message}\nThe whole log is {launch.log}")

@@ -48,6 +48,8 @@ def _model_of(folder: Path) -> Path:
         raise UserError(f"model={folder} is a sweep. Name one of its trials; `shardwise status` ranks them.")
     if not (state := _state(folder)) or (folder / "config.json").is_file():
         return folder
+    if state.get("user_script"):
+        raise UserError(f"model={folder} is a run of your own script. Name the folder where that saved its model.")
     if not (folder / "model").is_dir():
         raise UserError(
             f"model={folder} is a run that has not finished: it is at step {state.get('step')} of "

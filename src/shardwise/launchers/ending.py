@@ -36,7 +36,7 @@ def conclude(record: Record, facts: Facts, policy: Policy = NO_RETRY, program: P
     folder, before = record.folder, record.folder.state()
     with suppress(OSError) if verdict.state == "failed" else nullcontext():  # the disk may be what failed
         record.ended(verdict, LaunchNotes.latest(folder.path).start().launches_before)
-    if verdict.state != "queued" and folder.state() != before:
+    if verdict.state != "queued" and not before.user_script and folder.state() != before:
         write_report(folder)
     return verdict
 
@@ -47,7 +47,7 @@ def launch_facts(folder: Path, log: Path | None = None, **more: Any) -> Facts:
     start = notes.start()
     log = log or (folder / "logs" / start.log if start.log else None)
     output = read_output(log, start.log_offset if log.name == start.log else 0) if log else Output()
-    return Facts(notes.exits(), output, **more)
+    return Facts(notes.exits(), output, is_script=bool(RunFolder(folder).script()), **more)
 
 
 def disk_shortage(folder: RunFolder) -> str | None:

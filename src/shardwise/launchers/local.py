@@ -81,6 +81,7 @@ class LocalLaunch:
         self._program, self._record, folder = program, record, record.folder
         self.log = folder.logs / f"{datetime.now():%Y%m%d-%H%M%S}.log"
         notes = LaunchNotes.of(folder.path, uuid.uuid4().hex[:8]).open(len(folder.state().launches), self.log)
+        self.log_offset = notes.start().log_offset
         record.starting(job_id=None)
         self.messages = Messages(notes.path / "messages.jsonl")
         own = {TOKEN_VARIABLE: record.lock.token, MESSAGES_VARIABLE: str(self.messages.path), **notes.environment}

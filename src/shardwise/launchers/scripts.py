@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import yaml
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from shardwise.assets import asset_folder
@@ -22,7 +23,8 @@ def write_launch_files(program: Program) -> None:
         write_atomically(launch / "deepspeed.json", json.dumps(settings, indent=2) + "\n")
     else:
         (launch / "deepspeed.json").unlink(missing_ok=True)
-    render("accelerate.yaml", launch, config=program.config, deepspeed=bool(settings))
+    engine = yaml.safe_dump(program.accelerate_settings(), sort_keys=False).rstrip("\n")
+    render("accelerate.yaml", launch, config=program.config, engine=engine)
     render("run.sh", launch, config=program.config, program=program, programs=program_folders())
 
 

@@ -50,8 +50,8 @@ class Supervisor:
         with self._holding:
             record = self._take_run() if is_run and self._node == 0 else None
             os.environ.update(self._notes.environment)
-            if is_run and (config := self._folder.config()).monitor.hang_minutes:
-                threading.Thread(target=self._watch_for_hangs, args=(config,), daemon=True).start()
+            if is_run:
+                self._watch()
             code = self._launch()
             self._has_ended = True
             if record and record.lock.is_ours():
@@ -65,6 +65,10 @@ class Supervisor:
         self._notes.open_unless_announced(len(self._folder.state().launches))
         return record
 
+    def _watch(self) -> None:
+        if (config := self._folder.config()).monitor.hang_minutes:
+            threading.Thread(target=self._watch_for_hangs, args=(config,), daemon=True).start()
+
     def _launch(self) -> int:
         try:
             from accelerate.commands.accelerate_cli import main as accelerate
@@ -73,10 +77,13 @@ class Supervisor:
         except SystemExit as exit_:
             return exit_.code if isinstance(exit_.code, int) else 1
         except Exception as error:
-            traceback.print_exc()
+            self._print_failure(error)
             self._notes.write_exits(f"node-{self._node}", *exits_of(error))
             return 1
         return 0
+
+    def _print_failure(self, error: Exception) -> None:
+        traceback.print_exception(error)
 
     def _relay_signals(self) -> None:
         """torch would pass one on too, but kills the ranks 30 s later, in the middle of a step or a save."""
@@ -95,22 +102,29 @@ class Supervisor:
                 continue
             self._has_killed |= number == signal.SIGINT and bool(self._signals)  # schedulers repeat SIGTERM
             self._signals.append(number)
-            ranks = _ranks()
-            _send(ranks, signal.SIGKILL if self._has_killed else signal.SIGTERM)
-            if not ranks and not self._has_ended:  # none has started, so there is nothing to save
-                self._holding.close()
-                os._exit(128 + number)
+            ranks = node_ranks()
+            send_to_groups(ranks, signal.SIGKILL) if self._has_killed else self._ask_to_stop(ranks)
+            if not ranks and not self._has_ended:
+                self._leave(number)
+
+    def _ask_to_stop(self, ranks: list[psutil.Process]) -> None:
+        send_to_groups(ranks, signal.SIGTERM)
+
+    def _leave(self, number: int) -> None:
+        """For a signal that comes before any rank has started, when there is nothing to save."""
+        self._holding.close()
+        os._exit(128 + number)
 
     def _watch_for_hangs(self, config: Config) -> None:
         hang = self._await_hang(config)
-        for process in _ranks():
+        for process in node_ranks():
             with suppress(psutil.Error, KeyError):
                 if (rank := int(process.environ()["RANK"])) in hang.silent_ranks:
                     print(f"Stack of rank {rank}, which did not answer:", flush=True)
-                    _send([process], signal.SIGUSR2, signal.SIGCONT)
+                    send_to_groups([process], signal.SIGUSR2, signal.SIGCONT)
                     time.sleep(0.05)
         time.sleep(_STACK_SECONDS)
-        _send(_ranks(), signal.SIGKILL)
+        send_to_groups(node_ranks(), signal.SIGKILL)
 
     def _await_hang(self, config: Config) -> Hang:
         """Until this node has ranks, the notes may be those of an earlier launch."""
@@ -120,10 +134,10 @@ class Supervisor:
         while True:
             for _ in range(looks):
                 time.sleep(period / looks)
-                if (hang := next(iter(self._notes.read(Hang)), None)) and _ranks():
+                if (hang := next(iter(self._notes.read(Hang)), None)) and node_ranks():
                     return hang
             with suppress(OSError):  # the file system's hiccup
-                if _ranks() and (hang := self._find_hang(detector, int(config.cluster.devices))):
+                if node_ranks() and (hang := self._find_hang(detector, int(config.cluster.devices))):
                     time.sleep(2 * _LOOK_SECONDS if has_peers else 0)  # the others' stacks come first
                     return hang
 
@@ -152,7 +166,7 @@ def exits_of(error: Exception) -> list[Exit]:
     return [Exit(rank, status=failures[rank].exitcode) for rank in ranks]
 
 
-def _ranks() -> list[psutil.Process]:
+def node_ranks() -> list[psutil.Process]:
     """Unlike the launcher's other children, each leads a process group."""
     found = []
     for child in psutil.Process().children():
@@ -162,25 +176,28 @@ def _ranks() -> list[psutil.Process]:
     return found
 
 
-def _send(ranks: list[psutil.Process], *numbers: signal.Signals) -> None:
+def send_to_groups(ranks: list[psutil.Process], *numbers: signal.Signals) -> None:
     for rank, number in itertools.product(ranks, numbers):
         with suppress(ProcessLookupError):
             os.killpg(rank.pid, number)
 
 
-def main() -> int:
+def main(kind: type[Supervisor] = Supervisor) -> int:
     log_to_stdout()
-    node, sys.argv = int(sys.argv[1]), sys.argv[2:]
+    node, sys.argv, folder = int(sys.argv[1]), sys.argv[2:], Path.cwd().parent  # run.sh works in launch/
     try:
-        return Supervisor(RunFolder(Path.cwd().parent), node).run()  # run.sh works in launch/
+        return kind(RunFolder(folder), node).run()
     except (UserError, RunError) as error:
         log.error(str(error))
-        LaunchNotes.of(Path.cwd().parent).write_error(f"node-{node}", str(error))
+        LaunchNotes.of(folder).write_error(f"node-{node}", str(error))
         return 1
 
 
-if __name__ == "__main__":
-    code = main()
+def end_with(code: int) -> None:
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)  # taking torch apart takes half a second
+
+
+if __name__ == "__main__":
+    end_with(main())

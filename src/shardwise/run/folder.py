@@ -16,7 +16,7 @@ from shardwise.assets import cache_folder
 from shardwise.config import Config
 from shardwise.config.schema.evaluation import Eval
 from shardwise.config.text import read_settings
-from shardwise.config.validate import read_config
+from shardwise.config.validate import read_config, validate
 from shardwise.errors import UserError
 from shardwise.files import read_versioned, typed_path, unused_name, write_atomically
 from shardwise.run.best import BestFolder
@@ -24,7 +24,7 @@ from shardwise.run.lifecycle import Reason
 from shardwise.run.lock import RunLock
 from shardwise.run.metrics import last_lines, read_evaluations
 from shardwise.run.paths import follow_move
-from shardwise.run.state import FORMAT, RunState
+from shardwise.run.state import FORMAT, RunState, UserScript
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,8 @@ OWN_NAMES = (
     *("launch", "logs", "checkpoints", "skeleton", "model", "best", "exports", "evaluations", "profile", "trackers"),
     *("sweep.json", "results.csv"),
 )
+NO_MODEL = {"model.name": "none"}  # a config must name one, and a user's script brings its own
+SCRIPT_STOPPED = "The script was stopped. The same command starts it again; resuming is up to the script."
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,12 @@ class RunFolder:
         return cls(Path(config.run.dir))
 
     @classmethod
-    def existing(cls, path: str | Path) -> Self:
+    def existing(cls, path: str | Path, *, or_script: bool = False) -> Self:
         folder = cls(typed_path(path))
         if not folder.exists():
             raise UserError(f"{path} is not a run folder: it has no run.json. Runs are under runs/ by default.")
+        if not or_script:
+            folder.check_no_script()
         return folder
 
     @property
@@ -124,6 +128,19 @@ class RunFolder:
     def is_sweep(self) -> bool:
         return (self.path / "sweep.json").is_file()
 
+    def script(self) -> UserScript | None:
+        """For a run of `shardwise launch`. Whoever needs more of a damaged run.json will say so."""
+        with suppress(UserError):
+            return self.state().user_script
+        return None
+
+    def check_no_script(self) -> None:
+        if script := self.script():
+            raise UserError(
+                f"{self.path} is a run of your own script, {script.path}. Its model, checkpoints and metrics are "
+                "wherever that writes them, so only `shardwise launch`, `status` and `stop` work on this folder."
+            )
+
     def saved_step(self) -> int:
         """Of the newest checkpoint, or 0."""
         return next((int(path.name.removeprefix("step-")) for path in step_folders(self.checkpoints)), 0)
@@ -150,6 +167,9 @@ class RunFolder:
 
     def config(self) -> Config:
         """Inputs that have moved along with the run are found where they are now."""
+        if self.script():
+            settings = read_settings(self.config_file, limited=False) | NO_MODEL | {"run.dir": str(self.path)}
+            return validate(settings, dict.fromkeys(settings, self.config_file))
         recorded = read_config(self.config_file)
         return follow_move(recorded, Path(recorded.run.dir or self.path), self.path).replace(
             {"run.dir": str(self.path)}
@@ -180,6 +200,8 @@ class RunFolder:
     def outcome(self) -> str:
         """For the last line of a log."""
         state = self.state()
+        if state.user_script:
+            return "The script has finished." if state.state == "finished" else SCRIPT_STOPPED
         if state.state == "finished":
             return f"Finished after {state.step} steps. The model is in {self.model}"
         return f"Stopped, with step {state.step} saved. The same command continues the run."

@@ -121,6 +121,10 @@ class LaunchNotes:
         if self._is_announced():
             self.write_exits(writer, Exit(reason=Reason.ERROR, error=message, is_explained=True))
 
+    def ended_nodes(self) -> int:
+        """Those whose supervisor has noted how its ranks ended."""
+        return len(list(self.path.glob("exits-node-*.json")))
+
     def exits(self) -> list[Exit]:
         """The earliest first, and then the last words of any node on which run.sh itself has failed."""
         exits = [each for note in sorted(self.read(_Exits), key=attrgetter("at")) for each in note.exits]

@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Literal
 
@@ -82,6 +82,7 @@ class Facts:
     launcher_status: int | None = None
     disk_shortage: str | None = None
     job: JobFacts | None = None
+    is_script: bool = False  # a user's own
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ FINISHED, NO_RETRY = Verdict("finished", Reason.FINISHED), Policy()
 
 def judge(facts: Facts, policy: Policy = NO_RETRY) -> Verdict:
     """Takes the ranks' own account, lets SLURM correct it, and then asks whether the policy allows another start."""
-    reason, error = _account_of_the_ranks(facts)
+    reason, error = _account_of_a_script(facts) if facts.is_script else _account_of_the_ranks(facts)
     if reason is Reason.FINISHED:
         return FINISHED
     if facts.job:
@@ -170,6 +171,19 @@ def _account_of_the_ranks(facts: Facts) -> tuple[Reason, str | None]:
     else:
         error = facts.output.raised or _last_resort(facts, ended)
     return Reason.ERROR, "\n".join(filter(None, [error, facts.disk_shortage]))  # the log may have had no room for it
+
+
+def _account_of_a_script(facts: Facts) -> tuple[Reason, str | None]:
+    """Its ranks do not stop together, so the first thing that happened is the cause and the rest are effects."""
+    first = next((each for each in facts.exits if each.reason or each.status), Exit())
+    if first.reason and first.reason not in _FAILURES:
+        return first.reason, None
+    _, killer = first_killed(facts.exits) or (None, signal.SIGTERM)
+    kept = (None, *_FAILURES) if killer == signal.SIGTERM else (None,)  # the others raise before a death is noted
+    exits = [each for each in facts.exits if each.reason in kept]
+    # What it prints is no evidence, and our advice on memory is not for it.
+    output = Output(oom_kill=facts.output.oom_kill) if exits else replace(facts.output, out_of_memory=None)
+    return _account_of_the_ranks(replace(facts, exits=exits, output=output))
 
 
 def _memory_failure(output: Output, ended: list[Exit], is_accounted_for: bool) -> str | None:

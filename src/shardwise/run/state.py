@@ -1,5 +1,6 @@
 """What `run.json` holds. `record.py` writes it."""
 
+import shlex
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
@@ -41,6 +42,25 @@ class Launch(_Stored):
     predicted: dict[str, Any] = {}
     measured: dict[str, Any] = {}
 
+    @property
+    def seconds(self) -> float | None:
+        """None until it has ended."""
+        if not self.ended:
+            return None
+        return (datetime.fromisoformat(self.ended) - datetime.fromisoformat(self.started)).total_seconds()
+
+
+class UserScript(_Stored):
+    """What `shardwise launch` runs."""
+
+    path: str
+    arguments: list[str]
+    cwd: str
+
+    @property
+    def command(self) -> str:
+        return shlex.join([self.path, *self.arguments])
+
 
 class RunState(_Stored):
     format: int = FORMAT
@@ -62,3 +82,4 @@ class RunState(_Stored):
     cut_at: int | None = None  # the rung that it did not get past
     predicted: dict[str, Any] = {}  # for the layout in config.yaml
     launches: list[Launch] = []
+    user_script: UserScript | None = None  # with one there are no steps, and the fingerprints are of it and its command

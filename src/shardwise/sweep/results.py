@@ -24,7 +24,7 @@ from shardwise.report import publish_page
 from shardwise.run.best import badness
 from shardwise.run.folder import RunFolder
 from shardwise.run.metrics import last_steps
-from shardwise.run.state import State
+from shardwise.run.state import State, UserScript
 from shardwise.sweep.comparable import incomparable
 from shardwise.sweep.index import TrialEntry, read_index
 from shardwise.sweep.next_rung import cancel_next_rung
@@ -51,6 +51,8 @@ class TrialStatus(BaseModel):
     error: str | None = None  # why it failed, or was skipped
     job_id: str | None = None
     log: Path | None = None
+    seconds: float | None = None  # that its latest launch took
+    user_script: UserScript | None = None
     select: str | None = Field(None, exclude=True)
 
     @property
@@ -118,6 +120,7 @@ def _trial_status(run: RunFolder, entry: TrialEntry, jobs: dict[str, Job] | None
         return TrialStatus(dir=run.path, overrides=entry.overrides, state="failed", error=str(error))
     shared = {name: value for name, value in status if name in TrialStatus.model_fields}
     trial = TrialStatus(**shared, overrides=entry.overrides, score=status.best_score)
+    trial.seconds = status.launches[-1].seconds if status.launches else None
     if not trial.select and status.eval_loss is not None:  # without best/, its last model is all that it has
         trial.select, trial.score = LOSS, status.eval_loss if status.step else None
     return trial
@@ -156,7 +159,10 @@ def stop_sweep(path: str | Path) -> SweepStatus:
 
 
 def report_sweep(path: str | Path, output: Path | None = None) -> Path:
-    return _publish(sweep_status(path), output)
+    status = sweep_status(path)
+    for trial in status.trials:
+        RunFolder(trial.dir).check_no_script()
+    return _publish(status, output)
 
 
 def report_the_end(status: SweepStatus) -> None:

@@ -3,8 +3,10 @@
 import logging
 import os
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 
+from shardwise.commands.launch import PreparedScript
 from shardwise.commands.pipeline import PreparedRun
 from shardwise.errors import Interrupted, RunError, UserError
 from shardwise.hardware import cards, machine
@@ -18,6 +20,8 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
 
+Prepared = PreparedRun | PreparedScript
+
 
 class Devices:
     """The GPUs as a worker would name them; without any, the cores."""
@@ -30,10 +34,10 @@ class Devices:
         self.all = named[:count] or list(map(str, range(count or machine.cores())))
         self._free = list(self.all)
 
-    def take(self, run: PreparedRun) -> list[str] | None:
+    def take(self, run: Prepared) -> list[str] | None:
         """None while too few are free. More processes than cores get the machine to themselves."""
         alone = allocation_command(run.config, run.folder)
-        count = len(self.all) if alone else min(run.resolved.layout.devices, len(self.all))
+        count = len(self.all) if alone else min(int(run.config.cluster.devices), len(self.all))
         if count > len(self._free):
             return None
         taken, self._free = self._free[:count], self._free[count:]
@@ -42,7 +46,7 @@ class Devices:
     def give_back(self, taken: list[str]) -> None:
         self._free = [device for device in self.all if device in self._free or device in taken]
 
-    def environment(self, run: PreparedRun, taken: list[str], at_once: int) -> dict[str, str]:
+    def environment(self, run: Prepared, taken: list[str], at_once: int) -> dict[str, str]:
         if allocation_command(run.config, run.folder):
             return {}
         threads = max(1, machine.cores() // min(len(self.all), at_once * len(taken)))
@@ -50,7 +54,7 @@ class Devices:
 
 
 class RunningTrial:
-    def __init__(self, run: PreparedRun, devices: list[str], env: dict[str, str]) -> None:
+    def __init__(self, run: Prepared, devices: list[str], env: dict[str, str]) -> None:
         self.run, self.devices = run, devices
         with ExitStack() as holding:
             self._program = run.program(holding.enter_context(held_record(run.folder)))
@@ -71,11 +75,12 @@ class RunningTrial:
         if verdict.state == "failed":
             log.warning("%s failed: %s\nThe whole log is %s", folder.path.name, verdict.message, self.launch.log)
         elif verdict.state != "queued":
-            log.info("%s: %s at step %d.", folder.path.name, verdict.state, folder.state().step)
+            where = "" if self._program.script else f" at step {folder.state().step}"
+            log.info("%s: %s%s.", folder.path.name, verdict.state, where)
         return verdict.state == "queued"
 
 
-def run_trials(runs: list[PreparedRun], sweep: RunFolder, parallel: int | None) -> bool:
+def run_trials(runs: Sequence[Prepared], sweep: RunFolder, parallel: int | None) -> bool:
     """Returns when all have ended; or False, when the sweep has been asked to stop."""
     devices, waiting, at_once = Devices(), list(runs), min(parallel or len(runs), len(runs))
     running: list[RunningTrial] = []
@@ -84,7 +89,7 @@ def run_trials(runs: list[PreparedRun], sweep: RunFolder, parallel: int | None) 
         try:
             while (running or (waiting and not stopping)) and len(signals) < 2:
                 if not stopping and (stopping := bool(signals or sweep.stop_request())):
-                    log.info("The running trials finish their step and save. Ctrl-C again quits at once.")
+                    log.info("The running trials are asked to save and stop. Ctrl-C again quits at once.")
                     for trial in running:
                         trial.run.folder.request_stop(Reason.SIGNAL if signals else Reason.REQUEST)
                 while waiting and not stopping and len(running) < at_once and (taken := devices.take(waiting[0])):

@@ -48,7 +48,7 @@ class Cluster(Section):
     warn_seconds: int | None = Field(
         None, ge=1, le=65535, description="Save this long before the time limit. Default: a sixth of it, 30 to 600."
     )
-    max_requeues: int = Field(20, ge=0, description="How often one submission may start again.")
+    max_requeues: int = Field(20, ge=0, description="How often one submission may start again. For a script, 0.")
     login_data_mib: float = Field(1024, ge=0, description="`submit` tokenises larger data in a CPU job.")
     cpu_partition: Word | None = Field(None, description="The partition of that job. Default: `cluster.partition`.")
 
@@ -60,6 +60,11 @@ class Cluster(Section):
         days, parts = match[1], [int(part) for part in match[2].split(":")]
         units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
         return 86400 * int(days or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
+
+    @property
+    def lead_seconds(self) -> int:
+        """How long there is to save."""
+        return self.warn_seconds or min(600, max(30, (self.seconds or 1800) // 6))
 
     @field_validator("time")
     @classmethod

@@ -24,15 +24,15 @@ def use_allocation(config: Config, dry_run: bool) -> Config:
         return config
     if asked > max(allocated, 1):
         raise UserError(
-            f"cluster.nodes={asked}, but this allocation has {allocated}. Lower it, or use `shardwise submit`."
+            f"cluster.nodes={asked}, but this allocation has {allocated}. Lower it, or submit a job."
             if allocated
-            else f"cluster.nodes={asked} needs `shardwise submit`. "
+            else f"cluster.nodes={asked} needs `shardwise submit`, or --submit. "
             "Without SLURM, add --dry-run and start launch/run.sh on each node."
         )
     if not allocated:
         return config
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1:
-        raise UserError("srun started several copies of this command. Leave srun out: `train` calls it by itself.")
+        raise UserError("srun started several copies of this command. Leave srun out: Shardwise calls it by itself.")
     if "nodes" not in config.cluster.model_fields_set:
         config = config.replace({"cluster.nodes": allocated})
     if not _needs_srun(config):

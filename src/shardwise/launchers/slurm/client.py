@@ -22,7 +22,7 @@ def slurm(command: str, *arguments: str, stdin: str = "", without: Collection[st
     """What the command printed. `without` names environment variables that it must not see."""
     if not shutil.which(command):
         raise SlurmError(
-            f"This machine has no {command}. Submit from a SLURM login node, or use `shardwise train`. "
+            f"This machine has no {command}. Submit from a SLURM login node, or run it here, without submitting. "
             "--dry-run writes the job's files anywhere."
         )
     env = {name: value for name, value in os.environ.items() if name not in without and _is_passed_on(name)}

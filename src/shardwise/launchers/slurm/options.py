@@ -42,8 +42,7 @@ def training_options(config: Config, host_gib: float = 0) -> Options:
 
 
 def requeue_options(config: Config) -> Options:
-    lead = config.cluster.warn_seconds or min(600, max(30, (config.cluster.seconds or 1800) // 6))
-    return {"signal": f"B:USR1@{lead}", "requeue": True}
+    return {"signal": f"B:USR1@{config.cluster.lead_seconds}", "requeue": True}
 
 
 def tokenise_options(config: Config) -> Options:

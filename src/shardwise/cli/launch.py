@@ -1,0 +1,71 @@
+"""`shardwise launch`."""
+
+import shlex
+import textwrap
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from shardwise.cli.common import DryRun, Fresh, Settings, err, exit_when_interrupted, out, split_settings
+from shardwise.cli.summaries import print_outcome, print_started_sweep
+from shardwise.errors import UserError
+
+_ARGUMENTS = "shardwise.arguments"
+
+
+class LaunchCommand(TyperCommand):
+    """Takes the script's arguments away first, since the parser drops `--` and would mix them with the settings."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        ctx.meta[_ARGUMENTS] = args[end + 1 :]
+        flags = {flag for parameter in self.get_params(ctx) for flag in parameter.opts}
+        unknown = [word for word in args[:end] if word.startswith("-") and word.partition("=")[0] not in flags]
+        if unknown and not ctx.resilient_parsing:
+            raise UserError(f"`launch` has no option {unknown[0]}. The script's own arguments go after `--`.")
+        return super().parse_args(ctx, args[:end])
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- ARGUMENTS]"]
+
+
+def launch(
+    context: typer.Context,
+    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="Your Accelerate, Trainer or TRL script.")],
+    settings: Settings = None,
+    submit: Annotated[bool, typer.Option("--submit", help="Queue it as a SLURM job, and return.")] = False,
+    dry_run: DryRun = False,
+    fresh: Fresh = False,
+    multirun: Annotated[
+        bool, typer.Option("--multirun", "-m", help="Run it for each of the values written a,b.")
+    ] = False,
+) -> None:
+    """Run your own script with a strategy, an offload and a cluster."""
+    from shardwise.commands.script_settings import compose_script, compose_script_sweep, user_script
+
+    own = user_script(script, context.meta[_ARGUMENTS])
+    if multirun:
+        spec = compose_script_sweep(own, *split_settings(settings))
+
+        from shardwise.sweep.scripts import sweep_script
+
+        with exit_when_interrupted():
+            print_started_sweep(spec, sweep_script(own, spec, submit=submit, dry_run=dry_run, fresh=fresh), dry_run)
+        return
+    config = compose_script(own, *split_settings(settings))
+
+    from shardwise.commands import launch as api
+
+    with exit_when_interrupted():
+        result = api.launch(own, config, submit=submit, dry_run=dry_run, fresh=fresh)
+    if result.script and dry_run:
+        err.print(f"Nothing was {'submitted. This submits' if submit else 'started. This starts'} it:")
+        per_node = ["NODE_RANK", "HEAD_ADDRESS"] if config.cluster.nodes > 1 and not submit else []
+        out.print(shlex.join(["sbatch" if submit else "bash", str(result.script), *per_node]))
+        out.print(textwrap.indent(f"That stands for this, with each node's rank and address:\n{result.by_hand}", "# "))
+    elif result.script and submit:
+        out.print(f"Submitted job {result.job_id}")
+        err.print(f"Follow it with: {shlex.join(['shardwise', 'status', str(result.dir)])}")
+    else:
+        print_outcome(result)
