@@ -21,6 +21,7 @@ def print_status(result: "RunStatus") -> None:
     unfinished = result.state != "finished" and result.seconds_left is not None
     rows = {
         "state": result.state,
+        "reason": result.user_script and result.state == "stopped" and _why_stopped(result),
         "script": result.user_script and result.user_script.command,
         "cut": result.cut_at and f"by its sweep's halving, at step {result.cut_at}. To go on: {_going_on(result)}",
         "error": result.error,
@@ -38,6 +39,10 @@ def print_status(result: "RunStatus") -> None:
     for label, value in rows.items():
         if value:
             out.print(f"{label:<12}{value}")
+
+
+def _why_stopped(result: "RunStatus") -> str | None:
+    return result.launches[-1].reason if result.launches else None
 
 
 def _describe_best(result: "RunStatus") -> str | None:
