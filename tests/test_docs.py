@@ -55,6 +55,7 @@ def project(tmp_path_factory):
     switches = "{% if enable_thinking %}Effort: {{ reasoning_effort }}{% endif %}"
     (folder / "thinking.jinja").write_text(switches + tokenizer.chat_template)
     (folder / "mine.yaml").write_text("model.chat_template: thinking.jinja\n")
+    (folder / "axolotl.yaml").write_text("base_model: ./tiny\ndatasets: [{path: chats.jsonl}]\n")
     (folder / "site.yaml").write_text("memory_gib: 79\npeak_tflops: 989\ndevices_per_node: 4\n")
     save_rows(folder / "test.jsonl", rows[:4])
     scores = {"rejected": "No", "score_chosen": 9, "score_rejected": 2}
@@ -80,6 +81,9 @@ def test_a_command_in_the_docs(project, monkeypatch, line):
         compose(None, [word for word in words if word.startswith("model=") and "," not in word])
         rows = "pairs" if "pairs.jsonl" in line or "demo_dpo" in words else "chats"
         words += [*["model=./tiny"] * (not is_stage), f"data.path={rows}.jsonl", "--dry-run"]
+    if command == "launch":
+        Path(words[0]).touch()
+        words.insert(0, "--dry-run")
     if command in ("status", "stop", "report", "export", "chat", "evaluate") and words[0].startswith("runs/"):
         shutil.copytree("finished", Path(words[0]))
     if command == "evaluate":

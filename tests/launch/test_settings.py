@@ -14,7 +14,7 @@ from shardwise.cli import app
 from shardwise.commands.status import status
 from shardwise.errors import UserError
 from shardwise.run.folder import RunFolder
-from shardwise.run.lifecycle import Exit, Facts, Output, Reason, judge
+from shardwise.run.lifecycle import Exit, Facts, JobFacts, Output, Reason, judge
 from tests.launch.helpers import WAITS
 from tests.processes import shardwise
 from tests.tiny import editing_state
@@ -196,3 +196,9 @@ def test_how_a_script_ended(exits, state, message):
     printed = Output(out_of_memory="CUDA out of memory", raised="KeyError: which it got over")
     verdict = judge(Facts(exits, printed, is_script=True))
     assert (verdict.state, verdict.message) == (state, message)
+
+
+@pytest.mark.parametrize(("why", "state"), [("NodeDown", "failed"), (None, "stopped")])
+def test_slurms_signal_is_a_failure_when_a_node_has_died(why, state):
+    facts = Facts([Exit(reason=Reason.SIGNAL)], job=JobFacts("1", "COMPLETING", why), is_script=True)
+    assert judge(facts).state == state

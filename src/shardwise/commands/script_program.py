@@ -1,6 +1,5 @@
 """A user's script, as the program that launchers start, and what its settings mean to Accelerate."""
 
-import shutil
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +7,9 @@ from shardwise.config import Config
 from shardwise.config.idle_options import heeding_strategies
 from shardwise.config.rules import check_rules
 from shardwise.engines.zero.for_scripts import script_settings
-from shardwise.engines.zero.settings import swap_folder
 from shardwise.errors import UserError
 from shardwise.hardware.target import with_target
-from shardwise.launchers.program import Program
+from shardwise.launchers.program import Program, remove_swap_folder
 from shardwise.run.record import Record
 from shardwise.spec.options import FSDP
 from shardwise.spec.tables import OFFLOAD_STRATEGIES, STRATEGIES
@@ -40,8 +38,7 @@ class Script(Program):
         return precision_options(self.config)
 
     def clean_up(self) -> None:
-        if swap := swap_folder(self.config):
-            shutil.rmtree(swap, ignore_errors=True)
+        remove_swap_folder(self.config)
 
 
 def precision_options(config: Config) -> list[str]:

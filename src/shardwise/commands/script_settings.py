@@ -74,7 +74,7 @@ def _composed(script: UserScript, recipe: str | None, overrides: Sequence[str], 
     _refuse(key for key in typed if key.split(".")[0] in Config.model_fields or key == "sweep.halving")
     if not is_sweep and (option := next((key for key in typed if key.startswith("sweep.")), None)):
         raise UserError(f"{option} is for a sweep. Add -m.")
-    left_out = [key for key in read.settings if not _HEEDED.fullmatch(key)]
+    left_out = [key for key, value in read.settings.items() if value is not None and not _HEEDED.fullmatch(key)]
     is_named = (read.settings | typed).get("run.dir") is not None
     composed: Config | Sweep
     if is_sweep:

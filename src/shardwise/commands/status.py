@@ -112,7 +112,7 @@ def _facts_after_the_end(folder: RunFolder, state: RunState, job: Job | None) ->
     if state.state == "queued":  # the notes are those of an attempt that has had its verdict
         never_started = JobFacts(str(state.job_id), "CANCELLED", is_over=True)
         facts = replace(facts, exits=(), job=never_started)
-    return replace(facts, job=JobFacts(job.id, job.state, is_over=True)) if job else facts
+    return replace(facts, job=JobFacts(job.id, job.state, job.reason, is_over=True)) if job else facts
 
 
 def _add_metrics(result: RunStatus, folder: RunFolder) -> None:

@@ -1,15 +1,14 @@
 """Training, as the program that launchers start."""
 
 import logging
-import shutil
 from dataclasses import dataclass
 from typing import Any
 
 from shardwise.config import Config
 from shardwise.data.store import TokenData
-from shardwise.engines.zero.settings import deepspeed_settings, swap_folder
+from shardwise.engines.zero.settings import deepspeed_settings
 from shardwise.files import write_atomically
-from shardwise.launchers.program import Program
+from shardwise.launchers.program import Program, remove_swap_folder
 from shardwise.launchers.scripts import write_launch_files
 from shardwise.planner.limits import layout_of
 from shardwise.planner.resolve import Resolved, step_down
@@ -38,8 +37,7 @@ class Training(Program):
         return leaner is not None
 
     def clean_up(self) -> None:
-        if swap := swap_folder(self.config):
-            shutil.rmtree(swap, ignore_errors=True)
+        remove_swap_folder(self.config)
 
     def write_plan(self, resolved: Resolved) -> None:
         """All the files that depend on how the run is computed."""

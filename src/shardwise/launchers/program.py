@@ -1,10 +1,12 @@
 """What a launcher starts: training, an evaluation, one of the doctor's checks, or a user's script."""
 
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from shardwise.config import Config
+from shardwise.engines.zero.settings import swap_folder
 from shardwise.run.state import UserScript
 
 
@@ -39,3 +41,8 @@ class Program:
 
     def clean_up(self) -> None:
         """Removes what the program left on the machine that started it, once its processes are gone."""
+
+
+def remove_swap_folder(config: Config) -> None:
+    if swap := swap_folder(config):
+        shutil.rmtree(swap, ignore_errors=True)

@@ -12,6 +12,7 @@ from contextlib import suppress
 
 import psutil
 
+from shardwise.launchers.program import remove_swap_folder
 from shardwise.launchers.supervisor import Supervisor, end_with, main, node_ranks, send_to_groups
 from shardwise.run.folder import RunFolder
 from shardwise.run.lifecycle import Exit, Reason
@@ -48,6 +49,7 @@ class ScriptSupervisor(Supervisor):
         code = super()._launch()
         self._has_ended = True
         send_to_groups(self._told, signal.SIGTERM)  # whatever they have left behind
+        remove_swap_folder(self._config)
         if not code:
             self._notes.write_exits(f"node-{self._node}", Exit(status=0))
         if not code and self._node == 0:

@@ -118,6 +118,8 @@ def judge(facts: Facts, policy: Policy = NO_RETRY) -> Verdict:
         return FINISHED
     if facts.job:
         reason = _as_slurm_sees_it(reason, facts.job, facts.request)
+    if facts.is_script and facts.job and reason is Reason.SIGNAL and facts.job.reason == "NodeDown":
+        reason, error = Reason.LOST_NODE, "A node went down."  # SLURM ends a job that it may not requeue
     requeues = policy.requeues if reason in REQUEUE_REASONS else None
     if requeues and (refusal := _refusal_to_requeue(reason, error, requeues)):
         return refusal
