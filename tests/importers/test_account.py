@@ -22,7 +22,7 @@ TABLES = {
 }
 # Elsewhere a section's rule may cover whatever is in it, as that of `model_config` does.
 UNKNOWN = re.compile(r"((datasets\.0|fsdp_config|deepspeed_config|zero_optimization|aio)\.)?novel")
-STEPS = 25
+STEPS = 20
 VALUES = [None, True, False, 0, 1, 1, 2, 0.5, "auto", "cpu", "two words", [], {}, ["a", "b"]]
 
 

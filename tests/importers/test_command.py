@@ -42,6 +42,7 @@ def test_a_stated_objective_is_not_guessed(folder):
         ("a.yaml", "distributed_type: FSDP\nnum_processes: 3\nnum_machines: 2", "a.yaml: num_processes gives 3"),
         ("a.json", '{"train_batch_size": 1,\n}', "a.json, line 2 is not valid JSON"),
         ("a.json", '{"train_batch_size": 1, "train_batch_size": 2}', "a.json: train_batch_size is set twice"),
+        ("a.json", '{"train_batch_size": NaN}', "a.json: train_batch_size is 'NaN'"),
         ("a.json", "[1]", "a.json must hold one object"),
         pytest.param("a.json", "[" * 100_000, "a.json cannot be used", id="deep"),
     ],

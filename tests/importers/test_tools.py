@@ -132,6 +132,7 @@ MESH = {f"parallelism_config_{axis}_size": size for axis, size in (("dp_replicat
         (LORA | {"lora_modules_to_save": ["lm_head"]}, {"method.targets": ["q_proj", "v_proj", "lm_head"]}),
         (LORA | {"beta": 0.2}, {"objective.name": "dpo", "optim.lr": 1e-6, "method.dropout": 0}),
         (TRL | {"beta": 0.2, "output_dir": "out/my-orpo"}, {"objective.name": "orpo"}),
+        (TRL | {"precompute_ref_log_probs": True, "output_dir": "kto"}, {"objective.name": "kto"}),
         (TRL | {"loss_type": "simpo"}, {"objective.name": "simpo", "objective.sft_weight": 1}),
         (
             TRL | {"loss_type": ["sft", "ipo"], "loss_weights": [0.3, 1]},
@@ -148,6 +149,7 @@ MESH = {f"parallelism_config_{axis}_size": size for axis, size in (("dp_replicat
         (FSDP | {"fsdp_config": {"fsdp_reshard_after_forward": False}}, {"strategy.name": "fsdp_shard_grad_op"}),
         (FSDP | {"fsdp_config": {"reshard_after_backward": False}}, {"strategy.fsdp.reshard_after_backward": False}),
         (FSDP | {"parallelism_config": MESH}, {"parallel.shard_group": 4, "cluster.devices": 16}),
+        ({"zero_optimization": {"stage": 2.0}, "gradient_clipping": " AUTO"}, {"strategy.name": "zero2"}),
         ({"train_batch_size": 96, "train_micro_batch_size_per_gpu": 2}, {"train.batch_size": 96}),
     ],
 )
@@ -181,6 +183,11 @@ def test_what_cannot_go_together_is_named_and_what_is_learned_stays(imported):
     result = imported(LORA | {"load_in_4bit": True, "deepspeed": zero})
     assert (result["method.name"], result["strategy.name"], result.config.options) == ("qlora", "auto", {})
     assert {fate for name, fate in result.fates.items() if name.startswith("deepspeed")} == {"unsupported"}
+
+
+def test_an_option_that_the_planned_precision_would_refuse_is_left_out(imported):
+    result = imported({"zero_optimization": {"stage": 1, "overlap_comm": True}})
+    assert (result.config.options, result.fates["zero_optimization.overlap_comm"]) == ({}, "unsupported")
 
 
 def test_what_compose_refuses_is_left_to_edit(folder):

@@ -101,7 +101,7 @@ def read_deepspeed(draft: Draft, keys: Keys) -> None:
     draft.defaults({"strategy": "zero0"})
     for name, key in keys.items():
         switch = keys.get(f"{name.partition('.')[0]}.enabled")
-        if key.value == "auto" and _is_known(name):
+        if key.is_auto and _is_known(name):
             key.needless(SCRIPT_DECIDES)
         elif switch and switch.is_off and _is_known(name):
             key.needless(OFF)

@@ -13,7 +13,7 @@ def carry_options(draft: Draft, keys: Keys, section: str) -> None:
         verdict = classify(section, name)
         if verdict.kind == "unknown" or not keys.given(name):
             continue
-        if key.value == "auto":
+        if key.is_auto:
             key.needless(SCRIPT_DECIDES)
         elif verdict.kind == "tunable":
             draft.set(str(verdict.key), key.text, key)

@@ -17,6 +17,8 @@ from shardwise.files import typed_path
 Fate = Literal["translated", "needless", "unsupported"]
 
 OFF = "it is off"
+
+_JSON_LACKS = "JSON takes no comments, no ``` lines, and no comma before a closing bracket."
 _TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
 
@@ -51,7 +53,12 @@ class Key:
 
     @property
     def word(self) -> str:
-        return self.text.lower()
+        """To look up in a table, where 3.0 is 3."""
+        return self.text.lower().removesuffix(".0")
+
+    @property
+    def is_auto(self) -> bool:
+        return isinstance(self.value, str) and self.word == "auto"
 
     @property
     def number(self) -> float:
@@ -161,11 +168,12 @@ def _read_json(path: Path) -> dict[str, Any]:
             text = file.read(MOST_BYTES + 1)
         if len(text) > MOST_BYTES:
             raise UserError(f"{path} is larger than {MOST_BYTES // 2**20} MiB, the limit for settings.")
-        tree = parse_yaml(json.dumps(json.loads(text, object_pairs_hook=once, parse_float=str), ensure_ascii=False))
+        parsed = json.loads(text, object_pairs_hook=once, parse_float=str, parse_constant=str)
+        tree = parse_yaml(json.dumps(parsed, ensure_ascii=False))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     except json.JSONDecodeError as error:
-        raise UserError(f"{path}, line {error.lineno} is not valid JSON: {error.msg}.") from None
+        raise UserError(f"{path}, line {error.lineno} is not valid JSON: {error.msg}. {_JSON_LACKS}") from None
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:

@@ -78,6 +78,8 @@ def _with(config: Config, draft: Draft, name: str) -> Config:
     try:
         changed = config.replace({_key(name): setting.value})
         problem = conflict(changed)
+        if not problem and is_entry(name) and changed.compute.precision == "auto":  # on most GPUs that becomes bf16
+            problem = conflict(changed.replace({"compute.precision": "bf16"}))
     except UserError as error:
         if not is_entry(name):  # an entry may be right there and not here, as an engine's option
             cause = f"cannot be used. It gives {error}"

@@ -58,7 +58,7 @@ OTHER_LOSS = refused("a loss other than cross-entropy")
 OTHER_TRAINING = refused("{}", LAUNCH_IT)
 REWARD_MODEL = refused("a reward model", LAUNCH_IT)
 WHOLE_DATA = lacking("all rows are read. A weight below 1 in data.path takes a share of them")
-KTO_WEIGHT = by_value({"1 1.0": needless("both kinds weigh 1")}, unsupported("give each row a data.columns.weight"))
+KTO_WEIGHT = by_value({"1": needless("both kinds weigh 1")}, unsupported("give each row a data.columns.weight"))
 
 _SAVING = "a run saves every 15 minutes, when it is stopped, and at its end"
 _JINJA = (".jinja", ".jinja2", ".j2")

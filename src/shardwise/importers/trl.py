@@ -55,8 +55,9 @@ _KIND: Table = {
 _TELLING_KEYS = {
     "kto": ("desirable_weight", "undesirable_weight"),
     "simpo": ("simpo_gamma", "cpo_alpha"),
-    "dpo": ("loss_weights", "rpo_alpha", "f_divergence_type", "sync_ref_model", "precompute_ref_log_probs"),
+    "dpo": ("loss_weights", "rpo_alpha", "f_divergence_type"),
 }
+_PREFERENCE_KEYS = ("beta", "sync_ref_model", "precompute_ref_log_probs")
 _SFT_KEYS = ("packing", "assistant_only_loss", "completion_only_loss", "dataset_text_field", "max_seq_length")
 _BY_LOSS = {"nll": "sft", "chunked_nll": "sft", "kto": "kto", "simpo": "simpo"}
 _OTHER_TRAINERS = ("grpo", "ppo", "rloo", "reward", "rm", "prm", "gkd", "cpo", "bco", "xpo", "vlm")
@@ -69,7 +70,7 @@ _SHIPPED_LAUNCHES = {
 
 
 def _replies_only(draft: Draft, key: Key) -> None:
-    if key.is_on or (key.name == "completion_only_loss"):
+    if key.is_on or key.name == "completion_only_loss":
         draft.set("data.train_on", "replies" if key.is_on else "all", key)
     else:
         key.needless(OFF)
@@ -153,17 +154,17 @@ def _guess_objective(draft: Draft, keys: Keys) -> str:
             f"{draft.file}: its name, its folder or its output_dir speaks of {other}, which Shardwise does not do. "
             f"{trainer.LAUNCH_IT}. If the file is for one of those, say so, as with --objective sft."
         )
-    loss, beta = keys.given("loss_type"), keys.given("beta")
+    loss, compares = keys.given("loss_type"), any(map(keys.given, _PREFERENCE_KEYS))
     guesses = [name for name, telling in _TELLING_KEYS.items() if any(map(keys.given, telling))]
     if "simpo" in guesses and not loss:
         key = next(filter(None, map(keys.given, _TELLING_KEYS["simpo"])))
         raise key.error("is CPOTrainer's, and Shardwise does not do CPO. For SimPO, add loss_type: simpo.")
     if loss:
         guesses.append(_BY_LOSS.get(loss.items[0], "dpo"))
-    if not beta and any(map(keys.given, _SFT_KEYS)):
+    if not compares and any(map(keys.given, _SFT_KEYS)):
         guesses.append("sft")
     guesses += [word for word in words if word in OBJECTIVES and word != "sft"]
-    objective = next(iter(guesses), "dpo" if beta else "sft")
+    objective = next(iter(guesses), "dpo" if compares else "sft")
     draft.warn(
         f"A TRL file does not say which trainer it is for, so objective={objective} is a guess from its keys and "
         "names. State it with --objective."
