@@ -148,9 +148,9 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def digest(paths: Iterable[Path]) -> str:
-    """Of the files' contents."""
-    whole = hashlib.sha256()
+def digest(paths: Iterable[Path], heading: str = "") -> str:
+    """Of the files' contents, after a heading."""
+    whole = hashlib.sha256(heading.encode())
     for path in paths:
         with path.open("rb") as file:
             whole.update(hashlib.file_digest(file, "sha256").digest())

@@ -21,6 +21,7 @@ from shardwise.model.weights import Weights
 from shardwise.stored.portable import plain_config
 from shardwise.worker.packing_check import check_packing
 from shardwise.worker.trainer import Trainer
+from tests.parity.reference import mean_loss
 from tests.tiny import config_of, token_rows
 
 ROWS = token_rows(6)
@@ -35,7 +36,7 @@ def enrol(base, folder, *settings):
     assert_steps(trainer, expected["steps"])
     loss = trainer.evaluate()["loss"].mean()
     for model in _exports(trainer.config, trainer.engine, base, folder):
-        assert reference.mean_loss(model, ROWS) == pytest.approx(loss, rel=1e-5)
+        assert mean_loss(model, ROWS) == pytest.approx(loss, rel=1e-5)
     return trainer.engine, expected["steps"]
 
 

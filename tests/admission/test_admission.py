@@ -23,6 +23,7 @@ from shardwise.worker.packing_check import check_packing
 from tests.admission.enrol import ROWS, assert_steps, enrol, tensors_in, trainer_of
 from tests.families import save_family
 from tests.model.folders import edit_json, edit_tensors
+from tests.parity.reference import mean_loss
 from tests.processes import shardwise
 from tests.tiny import config_of, save_model, save_rows, stored_weights
 
@@ -50,7 +51,7 @@ def test_trusted_code_runs_and_its_unknown_argument_is_not_ignored(tmp_path):
     assert "one at a time, with stock sdpa attention" in output and "does not know the argument `temper`" in output
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "run/model", trust_remote_code=True)
     assert type(exported).__name__ == "OwnForCausalLM"
-    assert reference.mean_loss(exported, ROWS) == pytest.approx(loss, rel=1e-5)
+    assert mean_loss(exported, ROWS) == pytest.approx(loss, rel=1e-5)
 
 
 def test_a_micro_batch_size_is_refused_where_sequences_go_one_at_a_time(tmp_path):
@@ -178,7 +179,7 @@ def test_a_vision_models_export_is_whole_and_loads_as_either_class(tmp_path, met
             from peft import PeftModel
 
             models.append(PeftModel.from_pretrained(load(base), run / "model"))
-        assert [reference.mean_loss(model, ROWS) for model in models] == pytest.approx([loss] * len(models), rel=1e-5)
+        assert [mean_loss(model, ROWS) for model in models] == pytest.approx([loss] * len(models), rel=1e-5)
 
 
 def test_mxfp4_loads_as_transformers_unpacks_it(tmp_path):
@@ -201,7 +202,7 @@ def test_mxfp4_loads_as_transformers_unpacks_it(tmp_path):
     )
 
     _, loss = trained(base, tmp_path / "run")
-    assert reference.mean_loss(reference.load(tmp_path / "run/model", "full"), ROWS) == pytest.approx(loss, rel=1e-5)
+    assert mean_loss(reference.load(tmp_path / "run/model", "full"), ROWS) == pytest.approx(loss, rel=1e-5)
     edit_tensors(base, {f"{next(iter(expected))}_scales": None})
     with pytest.raises(UserError, match=r"has no model.layers.0.mlp.experts"):
         check_weights(config_of(base), base, None)

@@ -125,6 +125,15 @@ def test_a_broken_objective_is_refused_before_any_launch(base, tmp_path, source,
         Pipeline().prepare(compose(None, [*settings, f"objective={tmp_path}/own.py:f", f"run.dir={tmp_path}/run"]))
 
 
+def test_an_own_objective_selects_by_rewards_only_on_pairs(base, tmp_path):
+    (tmp_path / "own.py").write_text("def f(example):\n    return -example.logprobs[0]")
+    settings = [f"model={base}", f"objective={tmp_path}/own.py:f", f"run.dir={tmp_path}/run", "hardware=cpu"]
+    settings += ["data.eval_fraction=0.25", "eval.select=reward_margin"]
+    Pipeline().prepare(compose(None, [*settings, f"data.path={save_rows(tmp_path / 'pairs.jsonl', pair_rows(8))}"]))
+    with pytest.raises(UserError, match=r"measured on pairs.*rows\.jsonl, line"):
+        Pipeline().prepare(compose(None, [*settings, f"data.path={save_rows(tmp_path / 'rows.jsonl', token_rows(8))}"]))
+
+
 @pytest.mark.parametrize(
     ("settings", "said"),
     [

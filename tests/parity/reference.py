@@ -3,16 +3,22 @@
 import hashlib
 from itertools import product
 
+import torch
 from safetensors.torch import save_file
 
 from shardwise.checkpoint.format import FileEntry, Manifest, commit
 from shardwise.config import compose
 from shardwise.doctor.training import reference
-from shardwise.doctor.training.reference import label_count, load, mean_loss, summed_loss, supervised
+from shardwise.doctor.training.reference import label_count, load, summed_loss, supervised
 from tests.objectives import plain
 from tests.parity.cases import BATCH, LR, MAX_GRAD_NORM, RANK, SAVE_AT, STEPS, WEIGHT_DECAY
 
 __all__ = ["label_count", "load", "mean_loss", "summed_loss", "supervised", "train"]
+
+
+@torch.no_grad()
+def mean_loss(model, rows):
+    return sum(summed_loss(model, row).item() for row in rows) / label_count(rows)
 
 
 def train(folder, learned, rows, eval_rows):

@@ -256,3 +256,10 @@ def test_a_batch_too_small_for_the_devices_is_warned_of(tmp_path):
     assert "too small to fill 32 devices: they are busy 25%" in warnings("train.batch_size=8")[0]
     assert "busy 25%" in warnings("train.batch_size=8 strategy=zero3")[0]
     assert not warnings("train.batch_size=128")
+
+
+def test_the_advice_to_use_adapters_counts_the_tables_of_new_tokens():
+    ranking = rank(asked("model=llama3_8b hardware=rtx_4090 cluster.devices=1"), None)
+    with_tokens = ranking.config.replace({"model.new_tokens": ["<new>"]})
+    assert "method=lora" in advice.remedies(ranking.config, ranking.workload)
+    assert "method=lora" not in advice.remedies(with_tokens, ranking.workload)

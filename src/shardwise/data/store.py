@@ -5,7 +5,6 @@ several, and a pair is two: the chosen side, then the rejected.
 `labels[i]` is the token to predict *at* position i from those before it, or `NO_LABEL`.
 """
 
-import hashlib
 import json
 import math
 import re
@@ -17,6 +16,8 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from shardwise.files import digest
 
 NO_LABEL = -100
 
@@ -85,11 +86,8 @@ class TokenStore:
 
     def fingerprint(self) -> str:
         """Depends on the tokens, labels and numbers alone, not on where they came from."""
-        digest = hashlib.sha256("".join(self._names).encode())
-        for name in (*_FILES, *["numbers"] * bool(self._names)):
-            with (self.folder / f"{name}.bin").open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()[:16]
+        files = (*_FILES, "numbers") if self._names else _FILES
+        return digest((self.folder / f"{name}.bin" for name in files), heading="".join(self._names))
 
 
 def write_store(folder: Path, examples: Iterable[Example]) -> TokenStore:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from shardwise.spec.layout import chunk_bounds
+
 
 class Region(NamedTuple):
     """A box in a tensor of `shape`; or, when `flat`, a range of its elements, which is how DeepSpeed cuts."""
@@ -36,12 +38,6 @@ class Region(NamedTuple):
     def of(self, whole: Tensor) -> Tensor:
         """This region of a whole tensor, as a view."""
         return (whole.view(-1) if self.flat else whole)[tuple(slice(*bound) for bound in self.bounds)]
-
-
-def chunk_bounds(start: int, end: int, parts: int, index: int) -> tuple[int, int]:
-    """One of `parts` equal pieces, where the last ones may be short or empty."""
-    size = math.ceil((end - start) / parts)
-    return min(start + index * size, end), min(start + (index + 1) * size, end)
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from shardwise.data.template import Template, stable_template
 from shardwise.data.thoughts import Thoughts
 from shardwise.errors import UserError
 from shardwise.evaluation.metrics import Metric, MetricError
+from shardwise.spec.tables import REWARDS
 from shardwise.stored.tokenizer import has_tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
@@ -73,6 +74,7 @@ class ReplyReader:
 
 def make_questions(config: Config, store: TokenStore, tokenizer: Path, end_ids: list[int]) -> Questions | None:
     """None where the settings ask for no answers. The metric is tried here, so that it fails before any launch."""
+    _check_rewards(config, store)
     if not (setting := config.eval.used_metric):
         return None
     metric = Metric(setting)
@@ -105,6 +107,17 @@ def make_questions(config: Config, store: TokenStore, tokenizer: Path, end_ids: 
     longest = max(span.stop - span.start for span in spans.values())
     most = config.eval.max_new_tokens or max(2 * longest, _LEAST_NEW_TOKENS.get(setting, _LEAST_FOR_OTHER_METRICS))
     return Questions(items=items, max_new_tokens=most, end_ids=end_ids)
+
+
+def _check_rewards(config: Config, store: TokenStore) -> None:
+    """A user's own objective takes any rows, and only pairs have rewards to compare."""
+    if not config.objective.file or config.eval.selected.partition("/")[0].removeprefix("eval_") not in REWARDS:
+        return
+    if singles := [index for index in range(len(store)) if IS_PAIR not in store.numbers(index)]:
+        raise UserError(
+            f"eval.select={config.eval.select} is measured on pairs, and a held-out row is not one "
+            f"({store.place(singles[0])}). Set eval.select=eval_loss, or name a metric with eval.metric."
+        )
 
 
 def _read_again(config: Config, store: TokenStore) -> TokenStore:

@@ -1,5 +1,6 @@
 """The output head and the summed cross-entropy, for label tokens only and a chunk of them at a time."""
 
+import math
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.nn.functional import cross_entropy, linear
 from shardwise.data.store import NO_LABEL
 from shardwise.model.batch import own_part
 from shardwise.model.head import Bend
+from shardwise.spec.layout import chunk_bounds
 from shardwise.spec.tables import LOSS_CHUNK_LABELS
 
 # From logits, each row's target column or -1, and what turns this rank's log-sums into the whole vocabulary's.
@@ -88,8 +90,8 @@ class _ChunkedLoss(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         wants_hidden, wants_weight, wants_bias = (training and wanted for wanted in ctx.needs_input_grad[:3])
         weight = weight.to(hidden.dtype)
-        size = -(-len(labels) // (-(-len(labels) // LOSS_CHUNK_LABELS) if head.fused else 1))
-        chunks = [slice(start, start + size) for start in range(0, len(labels), size)]
+        count = math.ceil(len(labels) / LOSS_CHUNK_LABELS) if head.fused else 1
+        chunks = [slice(*chunk_bounds(0, len(labels), count, index)) for index in range(count)]
         losses, hidden_grads, bias_grads, postponed = [], [], [], []
         weight_grad = None
 

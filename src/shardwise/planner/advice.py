@@ -212,7 +212,7 @@ def _ladders(config: Config, workload: Workload) -> Iterator[list[dict[str, Any]
 
 
 def _fits(config: Config, workload: Workload, changes: dict[str, Any]) -> bool:
-    changed = config.replace(changes)
+    changed = config.replace(changes).with_trained_tables()
     workload = dataclasses.replace(workload, share=shares_prefixes(changed, workload.model))  # adapters may drop out
     if "data.max_length" in changes:  # the data would be cut anew, so assume the worst of it
         workload = Workload.of(changed, workload.model, None)

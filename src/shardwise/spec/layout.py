@@ -24,6 +24,12 @@ _KEYS = {
 }
 
 
+def chunk_bounds(start: int, end: int, parts: int, index: int) -> tuple[int, int]:
+    """One of `parts` equal pieces, where the last ones may be short or empty."""
+    size = math.ceil((end - start) / parts)
+    return min(start + index * size, end), min(start + (index + 1) * size, end)
+
+
 @dataclass(frozen=True)
 class StateBytes:
     """Bytes for each trained parameter."""

@@ -22,6 +22,7 @@ from shardwise.config.text import flatten, nest
 from shardwise.errors import UserError
 from shardwise.spec.layout import Layout
 from shardwise.spec.options import AIO, DEEPSPEED, FSDP
+from shardwise.spec.tables import TABLES
 
 LEARNED_SECTIONS = ("model", "data", "objective", "method", "train", "optim")
 
@@ -82,6 +83,11 @@ class Config(Section):
             except ValidationError as error:
                 raise UserError("\n".join(f"{name}.{text}" for text in explain(error, values).values())) from None
         return self.model_copy(update=sections)
+
+    def with_trained_tables(self) -> Self:
+        """Beside adapters, the rows of `model.new_tokens` would otherwise stay as they start."""
+        needs_them = self.model.new_tokens and self.method.adapters
+        return self.replace({"method.targets": [*self.method.targets, *TABLES]}) if needs_them else self
 
     def with_layout(self, layout: Layout) -> Self:
         """The config that asks for just that layout, as a run's config.yaml does."""

@@ -37,11 +37,6 @@ def label_count(rows: list[Row]) -> int:
     return sum(label != -100 for row in rows for label in row["labels"][1:])
 
 
-@torch.no_grad()
-def mean_loss(model: Any, rows: list[Row]) -> float:
-    return sum(summed_loss(model, row).item() for row in rows) / label_count(rows)
-
-
 def load(folder: Path, method: str) -> Any:
     eager = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
     model = stock_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, **eager)

@@ -15,9 +15,10 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.nn.functional import embedding, linear
 
 from shardwise.engines.mesh.exchange import GROUPS, all_tokens, own_shard
-from shardwise.engines.region import chunk_bounds, local
+from shardwise.engines.region import local
 from shardwise.model.batch import own_part
 from shardwise.model.packed import PackedModel
+from shardwise.spec.layout import chunk_bounds
 
 
 def split_tensors(model: PackedModel, mesh: DeviceMesh) -> None:

@@ -8,8 +8,9 @@ import torch.distributed as dist
 from deepspeed import utils
 from torch import Tensor
 
-from shardwise.engines.region import Region, chunk_bounds
+from shardwise.engines.region import Region
 from shardwise.engines.zero.internals import master_fragment, sized_as_if_in_memory
+from shardwise.spec.layout import chunk_bounds
 
 
 class ZeroState(ABC):
