@@ -1,12 +1,12 @@
 """Predicted peak bytes beside a trace of the real engines' training step. Needs no GPU.
 
-    python -m benchmarks.planner_trace [small] [families] [large] [compiled] [deepspeed]
+    python -m benchmarks.planner_trace [small] [families] [large] [compiled] [deepspeed] [options]
 
 One process plays one rank, on a process group that sends nothing. Small models have real tensors. Large ones have fake
 tensors, which have a size and no values; they are traced with three and four layers, and each part of the step is
 extended along a line to the full depth. They also have a GPU's kernels, uncompiled.
 Compiled ones run Inductor's CPU kernels, and are measured at the allocator.
-It exits 1 if a prediction is off by more than 5%, or among the other families 10%.
+It exits 1 if a prediction is off by more than 5%, or among the other families and with options 10%.
 """
 
 import json
@@ -71,6 +71,7 @@ DELTA_NET = {
 SHAPES = {
     "small": SMALL,
     "tied": SMALL | {"tie_word_embeddings": True},
+    "deep": SMALL | {"num_hidden_layers": 12},
     "few words": SMALL | {"vocab_size": 200},
     "qwen3": SMALL | {"model_type": "qwen3"},
     "mixtral": SMALL | {"model_type": "mixtral", "num_local_experts": 4},
@@ -168,6 +169,24 @@ CASES = {
         ("few words", f"strategy=zero3 {FULL} {length(32)}"),
         ("small", f"strategy=zero3 offload=cpu {FULL}"),
         ("small", f"strategy=zero3 method=lora {FULL}"),
+    ],
+    "options": [
+        ("deep", f"strategy={strategy} strategy.{option} {FULL} {length(32)} train.batch_size=8")
+        for strategy, option in (
+            ("fsdp_full_shard", "fsdp.reshard_after_forward=false"),
+            ("fsdp_full_shard", "fsdp.reshard_after_backward=false"),
+            ("fsdp_full_shard", "fsdp.modules_to_forward_prefetch=8"),
+            ("fsdp_full_shard", "fsdp.modules_to_backward_prefetch=8"),
+            ("zero2", "deepspeed.reduce_bucket_size=2e6"),
+            ("zero2", "deepspeed.reduce_bucket_size=2e6 strategy.deepspeed.overlap_comm=true"),
+            ("zero3", "deepspeed.reduce_bucket_size=1e6"),
+            ("zero3", "deepspeed.reduce_bucket_size=1e8"),
+            ("zero3", "deepspeed.max_live_parameters=2e6"),
+            ("zero3", "deepspeed.max_live_parameters=1e9 strategy.deepspeed.prefetch_bucket_size=1e6"),
+            ("zero3", "deepspeed.max_reuse_distance=1e9"),
+            ("zero3", "deepspeed.param_persistence_threshold=1e6"),
+            ("zero3", "deepspeed.sub_group_size=1e4"),
+        )
     ],
 }
 
@@ -353,7 +372,7 @@ def main():
     for group in (name for name in CASES if name in (sys.argv[1:] or CASES)):
         errors = [error_of(*case) for case in CASES[group]]
         print(f"{group}: {len(errors)} cases, median error {statistics.median(errors):.1%}, worst {max(errors):.1%}\n")
-        is_off |= max(errors) > (FAMILIES_TOLERANCE if group == "families" else TOLERANCE)
+        is_off |= max(errors) > (FAMILIES_TOLERANCE if group in ("families", "options") else TOLERANCE)
     sys.exit(is_off)
 
 

@@ -10,7 +10,9 @@ from shardwise.config import compose
 from shardwise.config.groups import GROUPS, default_settings
 from shardwise.config.rules import conflict
 from shardwise.config.schema import LEARNED_SECTIONS, schema_fields
+from shardwise.config.schema.options import values_of
 from shardwise.planner.limits import COMPILE_OBSTACLES
+from shardwise.spec.options import AIO, FSDP, OFFLOADS, OPTIONS, ZERO
 from shardwise.spec.tables import STRATEGIES
 
 CONFIG_INTRODUCTION = """\
@@ -117,7 +119,20 @@ def config_page():
             name = section if section in GROUPS and key == f"{section}.name" else key
             lines.append(row(f"`{name}`", shown(default), f"{field.description or ''}{listed}".replace("|", "\\|")))
         lines.append("")
-    return "\n".join(lines)
+    return "\n".join([*lines, *option_tables()])
+
+
+def option_tables():
+    yield "## The engines' options\n"
+    yield "[Choosing a strategy](strategies.md#the-engines-own-options) has their defaults, and what is refused.\n"
+    for prefix in (ZERO, FSDP, AIO):
+        yield row(f"`{prefix}.`", "Values", "Under", "Meaning") + "\n|---|---|---|---|"
+        for key, option in OPTIONS.items():
+            if key.startswith(prefix):
+                under = ", ".join(f"`{name}`" for name in option.strategies)
+                under += "" if option.offloads == OFFLOADS else f" with `offload={'` or `'.join(option.offloads)}`"
+                yield row(f"`{key.removeprefix(f'{prefix}.')}`", values_of(key), under, option.meaning)
+        yield ""
 
 
 def support_page():

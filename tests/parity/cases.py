@@ -36,6 +36,9 @@ SHORT = {
     "pipeline": "parallel.pipeline",
     "schedule": "parallel.schedule",
     "targets": "method.targets",
+    "zero": "strategy.deepspeed",
+    "fsdp": "strategy.fsdp",
+    "aio": "offload.aio",
 }
 # A case names one of these. Each has examples of unequal weights, and a beta large enough to bend its loss.
 OBJECTIVES = {
@@ -48,6 +51,11 @@ OBJECTIVES = {
     "kto": "objective=kto objective.beta=0.3",
     "own": "objective={root}/own.py:curved",
 }
+
+
+def spelled_out(key):
+    first, dot, rest = key.partition(".")
+    return SHORT.get(first, first) + dot + rest
 
 
 @dataclass(frozen=True)
@@ -120,7 +128,7 @@ class Case:
             "optim.schedule=constant",
             "optim.warmup_steps=0",
             *["compute.compile=false"] * ("compile" not in self.settings),  # which `auto` is not, on a GPU
-            *(f"{SHORT.get(key, key)}={value}" for key, value in self.settings.items() if key != "objective"),
+            *(f"{spelled_out(key)}={value}" for key, value in self.settings.items() if key != "objective"),
             *self.learned(root),
         ]
 
@@ -155,12 +163,13 @@ LAUNCHES = {
         fsdp_full_shard mistral method=lora recompute=full
         fsdp_full_shard qwen2 offload=cpu fused_loss=false
         fsdp_full_shard mixtral recompute=full
-        fsdp_full_shard mixtral method=lora
+        fsdp_full_shard mixtral method=lora fsdp.reshard_after_forward=false fsdp.reshard_after_backward=false
         fsdp_full_shard qwen2 method=qlora
         fsdp_full_shard llama precision=bf16
         fsdp_full_shard llama precision=bf16 method=lora
         fsdp_full_shard llama precision=bf16 method=qlora recompute=full
         fsdp_full_shard llama precision=pure_bf16
+        fsdp_full_shard deep fsdp.modules_to_forward_prefetch=3 fsdp.modules_to_backward_prefetch=2
         fsdp_shard_grad_op qwen3
         fsdp_shard_grad_op llama_tied method=lora offload=cpu
         fsdp_no_shard llama
@@ -190,7 +199,7 @@ LAUNCHES = {
         zero1 llama precision=bf16
         zero1 llama precision=bf16 offload=cpu_optimizer
         zero1 llama precision=pure_bf16
-        zero2 qwen3 recompute=selective
+        zero2 qwen3 recompute=selective zero.reduce_bucket_size=500 zero.overlap_comm=true
         zero2 llama offload=cpu_optimizer
         zero2 mistral method=lora
         zero2 mixtral
@@ -201,6 +210,7 @@ LAUNCHES = {
         zero3 qwen2 recompute=selective offload=cpu_optimizer
         zero3 mistral method=lora offload=cpu recompute=full
         zero3 llama method=lora recompute=selective
+        zero3 llama zero.param_persistence_threshold=1e9 zero.sub_group_size=1e9
         zero3 mixtral
         zero3 mixtral method=lora
         zero3 llama precision=bf16 offload=cpu
@@ -342,7 +352,7 @@ LAUNCHES = {
         zero3 wide offload=nvme
     """,
     "2 ranks nvme": """
-        zero3 wide offload=nvme recompute=full
+        zero3 wide offload=nvme recompute=full aio.block_size=65536 aio.queue_depth=3 aio.intra_op_parallelism=2
         zero3 wide offload=nvme method=lora objective=dpo
     """,
     "2 ranks compiled": """

@@ -54,6 +54,8 @@ def train(config, ranks, data, folder, checkpoint=None):
         )
     sequence_losses = None if checkpoint else trainer.losses([data.eval[at] for at in range(len(data.eval))]).tolist()
     seen = watch(trainer.engine)
+    if "modules_to_forward_prefetch" in config.strategy.fsdp:
+        seen["prefetched"] = watch_prefetching(trainer.engine)
     writer, steps = CheckpointWriter(trainer.engine, folder, lock), []
     for step in range(checkpoint.step + 1 if checkpoint else 1, STEPS + 1):
         seen["in_step"] = True
@@ -82,6 +84,7 @@ def watch(engine):
         "norm_calls": 0,
         "layer_calls": 0,
         "gathered_after_forward": None,
+        "gathered_before_forward": False,
     }
     layer = own_layers(engine)[0]
     norm = next(module for module in layer.children() if "Norm" in type(module).__name__)
@@ -93,13 +96,46 @@ def watch(engine):
         # Not `.weight`, which would make ZeRO-3 gather it.
         seen["gathered_after_forward"] = type(next(norm.parameters())) is torch.nn.Parameter
 
+    def before_layer(module, inputs):
+        seen["gathered_before_forward"] |= seen["in_step"] and type(next(norm.parameters())) is torch.nn.Parameter
+
     def before_norm(module, inputs):
         seen["norm_calls"] += 1
 
     if "compile" not in engine.model.fast_paths:
+        layer.register_forward_pre_hook(before_layer, prepend=True)
         layer.register_forward_hook(after_layer)
         norm.register_forward_pre_hook(before_norm)
     return seen
+
+
+def watch_prefetching(engine):
+    """The most layers whose gathers are under way at once, in each pass."""
+    layers, most = own_layers(engine), {"forward": 0, "backward": 0}
+
+    def count(direction):
+        groups = [layer._get_fsdp_state()._fsdp_param_group for layer in layers]
+        most[direction] = max(most[direction], sum(group._all_gather_result is not None for group in groups))
+
+    for layer in layers:
+        layer.mlp.register_forward_pre_hook(lambda *_: count("forward"))
+        layer.mlp.register_full_backward_pre_hook(lambda *_: count("backward"))
+    return most
+
+
+def zero_tuning(engine):
+    """As DeepSpeed's running optimizer has it."""
+    optimizer = engine.wrapper.optimizer
+    if engine.stage == 2:
+        return {"bucket": optimizer.reduce_bucket_size, "overlaps": optimizer.overlap_comm}
+    found = {
+        "sub_groups": len(optimizer.fp16_groups),
+        "always_gathered": all(parameter.numel() for parameter in engine.model.parameters()),
+    }
+    if optimizer.swap_optimizer:
+        handles = optimizer.optimizer_swapper.aio_handle, next(engine.model.parameters()).nvme_swapper.aio_read_handle
+        found["aio"] = [[h.get_block_size(), h.get_queue_depth(), h.get_intra_op_parallelism()] for h in handles]
+    return found
 
 
 def mesh_backends(engine):
@@ -121,6 +157,7 @@ def describe(engine):
         "group_minutes": [group.options._timeout.total_seconds() / 60 for group in mesh_backends(engine)],
         "zero_stage": wrapper.zero_optimization_stage() if hasattr(wrapper, "zero_optimization_stage") else None,
         "zero_offload": offload and offload.device,
+        "zero_tuning": zero_tuning(engine) if getattr(engine, "stage", None) in (2, 3) else None,
         "weights": sum(map(held, engine.model.parameters())),
         "optimizer": sum(engine.read(name, "exp_avg").numel() for name in engine.regions()),
         "dtypes": sorted({str(engine.read(name, kind).dtype) for kind in ("weights", "exp_avg", "exp_avg_sq")}),

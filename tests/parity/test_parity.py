@@ -1,6 +1,7 @@
 """The strategy never changes the result, and each strategy really ran."""
 
 import math
+import re
 
 import pytest
 
@@ -84,7 +85,7 @@ def test_the_strategy_really_ran(parity, case):
         device = {"none": None, "nvme": "nvme"}.get(case.settings["offload"], "cpu")
         assert {(rank["zero_stage"], rank["zero_offload"]) for rank in ranks} == {(int(strategy[-1]), device)}
     if is_fsdp and "compile" not in case.settings:
-        keeps_weights = strategy in ("fsdp_shard_grad_op", "fsdp_no_shard")
+        keeps_weights = strategy in ("fsdp_shard_grad_op", "fsdp_no_shard") or "after_forward=false" in case.line
         assert {rank["gathered_after_forward"] for rank in ranks} == {keeps_weights}
 
     shards = case.ranks // (tensor * pipeline)
@@ -105,6 +106,27 @@ def test_the_strategy_really_ran(parity, case):
     layers = parity.architecture(case).depth
     assert sum(rank["layers"] for rank in ranks) == layers * case.ranks // pipeline
     assert min(rank["layers"] for rank in ranks) >= 1
+
+
+@each_case(lambda case: case.strategy in ("zero2", "zero3"))
+def test_deepspeeds_options_took_effect_where_they_were_set(parity, case):
+    for found in (rank["zero_tuning"] for rank in parity.result(case)["ranks"]):
+        if case.strategy == "zero2":
+            assert (found["bucket"], found["overlaps"]) == ((500, True) if "zero." in case.line else (2000, False))
+        elif case.settings["offload"] == "nvme":  # for the optimizer's state, and for the weights
+            assert found["aio"] == [[65536, 3, 2] if "aio." in case.line else [2**20, 8, 1]] * 2
+        elif case.settings["method"] == "full":  # one sub-group with weight decay, and one without
+            assert found["always_gathered"] == (found["sub_groups"] == 2) == ("zero." in case.line)
+
+
+@each_case(
+    lambda case: case.launch == "2 ranks" and "full_shard" in case.line and not re.search("tensor|pipe", case.line)
+)
+def test_fsdps_options_took_effect_where_they_were_set(parity, case):
+    ranks = parity.result(case)["ranks"]
+    assert any(rank["gathered_before_forward"] for rank in ranks) == ("after_backward=false" in case.line)
+    if "prefetch" in case.line:
+        assert [rank["prefetched"] for rank in ranks] == [{"forward": 3, "backward": 2}] * 2
 
 
 @each_case()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from shardwise.planner.placement import Placement, Stage
 from shardwise.spec.tables import ZERO_SMALL_PARAMETER
+from shardwise.spec.tuning import default_bucket
 
 _ALL_REDUCE_BUCKET = 500_000_000  # elements; DeepSpeed's default, where it reduces once a step
 _FLOAT64_BYTES = 8
@@ -161,7 +162,9 @@ def _zero_1_or_2(placement: Placement, stage: Stage) -> Buffers:
     top = later = held + _tied_gradient(placement)
     if layout.strategy.stage == 2 or overlaps:  # the bucket; and once that is full, its copy in the type that is sent
         top += buckets + second_copy
-        later = top + (min(bucket, placement.trained(stage)) * master if is_mixed else 0)
+        filled = min(bucket, placement.trained(stage))
+        later = top + (filled * master if is_mixed else 0)
+        later += max(0, filled - default_bucket(placement.model)) * compute  # many gradients are also flattened
     return Buffers(
         loss=held,
         top_layer=top,
@@ -178,10 +181,11 @@ def _zero_1_or_2(placement: Placement, stage: Stage) -> Buffers:
 def _zero_3(placement: Placement, stage: Stage) -> Buffers:
     layout, model, zero = placement.layout, placement.model, placement.zero
     compute, master = placement.compute_bytes, placement.master_bytes
-    bucket = min(zero["reduce_bucket_size"], max(placement.trained(stage), model.largest_parameter))
-    held = (bucket * master if zero.get("contiguous_gradients", True) else 0) + _persistent(placement) * compute
-    piece = max(bucket, placement.layer.largest_parameter)
-    beside_head, in_layers = _gathered_by_zero_3(placement)
+    bucket, persistent = zero["reduce_bucket_size"], _persistent(placement)
+    held = bucket * master + persistent * compute
+    piece = max(min(bucket, model.parameters), placement.layer.largest_parameter)
+    left = max(model.parameters - persistent, 2 * model.largest_parameter)
+    beside_head, in_layers = (min(elements, left) for elements in _gathered_by_zero_3(placement))
     gathered = in_layers * compute
     gradient_bytes = compute + master  # with its copy for the reduction
     backward = held + gathered + (0 if placement.adapters else piece * gradient_bytes) + _tied_gradient(placement)
@@ -202,7 +206,7 @@ def _zero_3(placement: Placement, stage: Stage) -> Buffers:
 def _gathered_by_zero_3(placement: Placement) -> tuple[float, float]:
     """Elements: beside the head at the loss, and in the backward pass."""
     zero, model, in_use = placement.zero, placement.model, placement.layer.largest_parameter
-    live = min(zero["stage3_max_live_parameters"], max(model.parameters, 2 * model.largest_parameter))
+    live = zero["stage3_max_live_parameters"]
     ahead = 0 if zero.get("stage3_allgather_sequential") else min(zero["stage3_prefetch_bucket_size"], live)
     # Every module fetches a further bucket, so what is allowed beyond our own limit fills up.
     beyond = max(0, live - 2 * model.largest_parameter) if ahead else 0

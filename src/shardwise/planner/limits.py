@@ -11,6 +11,8 @@ from shardwise.spec.options import ZERO
 from shardwise.spec.tables import PRECISIONS, STRATEGIES, ObjectiveSpec, StrategySpec
 from shardwise.spec.tuning import largest_piece
 
+_LEAST_SWAPPED_BYTES = 2**20  # of a rank's part of a weight; DeepSpeed keeps smaller ones in RAM
+
 # What keeps a layer from being one graph: when it applies, and why.
 COMPILE_OBSTACLES: dict[str, tuple[Callable[[StrategySpec, Architecture], object], str]] = {
     "strategy=zero3": (lambda strategy, _: not strategy.compiles, "it gathers weights all through a layer"),
@@ -108,12 +110,26 @@ def check_micro_tokens(config: Config, model: Architecture) -> None:
         )
 
 
-def check_swap_buffers(config: Config, model: Architecture) -> None:
-    """DeepSpeed would find out after loading the model."""
+def check_swap_options(config: Config, model: Architecture) -> None:
+    """DeepSpeed would fail after loading the model."""
+    if config.offload.name != "nvme":
+        return
+    if asked := config.options.get(key := f"{ZERO}.stage3_max_reuse_distance"):
+        raise UnrunnableError(
+            f"{key}={asked} does not work with offload=nvme: each weight that stays gathered keeps a swap buffer, "
+            "until none is left. Set 0, or null."
+        )
     key, piece = f"{ZERO}.offload_param.buffer_size", largest_piece(model, config.world_size)
     if (asked := config.options.get(key, piece)) < piece:
         raise UnrunnableError(
             f"{key}={asked} cannot hold a rank's part of the largest weight. Set at least {piece}, or null."
+        )
+    key = f"{ZERO}.stage3_param_persistence_threshold"
+    most = (_LEAST_SWAPPED_BYTES // PRECISIONS[config.compute.precision].compute_bytes - 1) * config.world_size
+    if (asked := config.options.get(key, 0)) > most:
+        raise UnrunnableError(
+            f"{key}={asked} covers weights that go to disk, which DeepSpeed cannot also keep gathered. "
+            f"Set at most {most}, or null."
         )
 
 

@@ -13,7 +13,7 @@ from shardwise.errors import UserError, is_host_memory
 from shardwise.hardware.target import with_target
 from shardwise.planner import advice
 from shardwise.planner.candidate import Candidate
-from shardwise.planner.limits import check_degrees, check_micro_tokens, check_swap_buffers, compile_obstacle, layout_of
+from shardwise.planner.limits import check_degrees, check_micro_tokens, check_swap_options, compile_obstacle, layout_of
 from shardwise.planner.search import search
 from shardwise.planner.workload import Workload
 from shardwise.spec.architecture import Architecture
@@ -57,7 +57,7 @@ def rank(config: Config, tokens: TokenData | None, model: Architecture | None = 
     check_rules(config)
     check_degrees(config, model)
     check_micro_tokens(config, model)
-    check_swap_buffers(config, model)
+    check_swap_options(config, model)
     workload = Workload.of(config, model, tokens)
     defaults = {section: Config.model_fields[section].default for section in _NO_PART_IN_A_LAYOUT}
     if not (candidates := _search_once(config.model_copy(update=defaults), workload)):

@@ -39,7 +39,6 @@ _ZERO = {
     "contiguous_gradients": Option("Copy gradients into one bucket as they appear.", None, _STAGES),
     "reduce_scatter": Option("Reduce to each shard's owner, not to all ranks.", None, _STAGES),
     "use_multi_rank_bucket_allreduce": Option("Reduce all ranks' parts of a bucket together.", None, _STAGES_1_AND_2),
-    "round_robin_gradients": Option("Deal parameters to the ranks in turn.", None, _STAGES_1_AND_2),
     "sub_group_size": Option("Elements of a rank that are updated at once.", _at_least(0), _STAGE_3),
     "stage3_prefetch_bucket_size": Option("Elements gathered ahead of their use.", _at_least(0), _STAGE_3),
     "stage3_max_live_parameters": Option("Gathered elements at which prefetching stops.", _at_least(0), _STAGE_3),

@@ -16,7 +16,7 @@ _SWAP_ALIGNMENT = 1024 * 1024
 
 def zero_tuning(layout: Layout, model: Architecture, options: Mapping[str, Any]) -> dict[str, Any]:
     """By dotted name under `zero_optimization`. `options` are by config key."""
-    bucket = min(ZERO_BUCKET, model.largest_parameter)  # a small model does not need the full size
+    bucket = default_bucket(model)
     values = {"reduce_bucket_size": bucket}
     if layout.strategy.stage == 3:
         values |= {
@@ -36,6 +36,11 @@ def zero_tuning(layout: Layout, model: Architecture, options: Mapping[str, Any])
             "sub_group_size": _SWAP_ALIGNMENT,
         }
     return values | _under(ZERO, options)
+
+
+def default_bucket(model: Architecture) -> int:
+    """The elements in DeepSpeed's buckets, which a small model does not need at their full size."""
+    return min(ZERO_BUCKET, model.largest_parameter)
 
 
 def largest_piece(model: Architecture, ranks: int) -> int:

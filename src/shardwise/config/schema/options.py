@@ -76,7 +76,7 @@ def _nearest(wanted: str, names: dict[str, str]) -> str:
         return SequenceMatcher(None, typed, known).ratio(), SequenceMatcher(None, wanted, names[key]).ratio()
 
     key = max(names, key=likeness)
-    return f" Did you mean {key}?" if likeness(key)[0] >= _NEAR else " docs/strategies.md lists them"
+    return f" Did you mean {key}?" if likeness(key)[0] >= _NEAR else " docs/config.md lists them"
 
 
 def _options(section: str, value: Any) -> dict[str, Any]:

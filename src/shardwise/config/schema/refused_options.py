@@ -93,6 +93,7 @@ _ZERO = {
     "reflow offload_optimizer.ratio offload_optimizer.super_offload offload_optimizer.cpuadam_cores_perc": _unsupported(
         "it needs DeepSpeed's own Adam, and the optimizer is always torch's"
     ),
+    "round_robin_gradients": _unsupported("DeepSpeed then misreports where each weight is, which spoils checkpoints"),
     "parameter_alignment retain_gpu_grad_partition_until_step": _unsupported(_NOT_RUN),
 }
 
