@@ -1,6 +1,8 @@
 """Starts a user's script once for each of a sweep's unfinished trials, here or as job arrays."""
 
 import dataclasses
+import logging
+import shlex
 from pathlib import Path
 
 from shardwise.commands.launch import PreparedScript
@@ -12,6 +14,8 @@ from shardwise.sweep.index import TrialEntry
 from shardwise.sweep.opening import Opening
 from shardwise.sweep.results import SweepStatus, rank_trials, sweep_status
 from shardwise.sweep.scheduler import run_trials
+
+log = logging.getLogger(__name__)
 
 
 def sweep_script(
@@ -36,7 +40,11 @@ def sweep_script(
         return rank_trials(spec.dir)
 
     with opening.held(entries):
-        scripts, job_ids = submit_arrays(spec, arrays, {run.folder: run.write() for run in runs}, dry_run)
-        if not (submit or dry_run):
+        starters = {run.folder: run.write() for run in runs}
+        scripts, job_ids = submit_arrays(spec, arrays, starters, dry_run)
+        if dry_run and not submit:
+            for folder, starter in starters.items():
+                log.info("This starts %s: bash %s", folder.path.name, shlex.quote(str(starter)))
+        elif not submit:
             run_trials(runs, opening.folder, spec.parallel)
     return sweep_status(spec.dir).model_copy(update={"scripts": scripts, "job_ids": job_ids})
