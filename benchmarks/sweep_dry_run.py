@@ -19,14 +19,11 @@ import tempfile
 import time
 from pathlib import Path
 
-import yaml
-
-from shardwise.assets import asset_folder
-from shardwise.stored.describe import architecture_from
+from shardwise.stored.describe import architecture_from, preset_settings
 
 
 def write_inputs(folder):
-    shape = yaml.safe_load((asset_folder("conf") / "model" / "smollm2_135m.yaml").read_text())["shape"]
+    shape = preset_settings()["smollm2_135m"]
     (folder / "model").mkdir()
     (folder / "model" / "config.json").write_text(json.dumps(shape))
     header, end = {}, 0

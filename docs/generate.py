@@ -7,7 +7,7 @@ from typing import Literal, get_args, get_origin
 from pydantic_core import PydanticUndefined
 
 from shardwise.config import compose
-from shardwise.config.groups import GROUPS, default_settings
+from shardwise.config.groups import GROUPS
 from shardwise.config.rules import conflict
 from shardwise.config.schema import LEARNED_SECTIONS, schema_fields
 from shardwise.config.schema.options import values_of
@@ -18,35 +18,18 @@ from shardwise.spec.tables import STRATEGIES
 CONFIG_INTRODUCTION = """\
 # Config reference
 
-Settings come from the defaults, then the recipe, then the command line, which always wins. A recipe is a shipped name
-(`shardwise recipes`), your own YAML file, or a run's `config.yaml`:
+Every key, for a [recipe](recipes.md) or the command line. `sweep.*` is in [Sweeps](sweeps.md).
 
-```yaml
-model: llama3_8b          # a preset, a Hub id or a folder
-strategy: zero3           # a group's choice, as on the command line
-data: {path: chats.jsonl} # a relative path is looked for beside the recipe first
-optim:
-  lr: 1e-5
-```
-
-- `model`, `objective`, `method`, `strategy`, `offload`, `cluster` and `hardware` are Hydra groups, with a file for each
-  choice in `conf/`. `strategy=zero3` sets `strategy.name` and whatever else its file holds.
-- Values are taken as typed, with no Hydra quoting and no `${...}` interpolation. `time: 12:00:00` and `account: 0123`
-  stay text. `null` unsets a key; a list is `[a,b]`; a mapping's entry is `cluster.env.NAME=value`.
-- A list is cut at its commas, so quote an item that holds one: `[Why?,'Yes, sir']`. Brackets that do not pair up are
-  refused. Text whose first bracket closes early, such as `[INST] Hi [/INST]`, is one item, and so is a shell test
-  such as `[ -f x ]` in `cluster.setup`.
-- A file may not give one key two values, however it spells them: `optim: {lr: ...}` and `optim.lr`, or `strategy` and
-  `strategy.name`. On the command line the later one wins.
-- A section marked *learned* defines the run. Changing it under an existing `run.dir` is refused, except to train
-  longer. Everything else may change when a run continues.
-- `sweep.*` is described in [sweeps.md](sweeps.md).
+A section marked *learned* defines the run. Changing it under an existing `run.dir` is refused, except to train longer.
+Everything else may change when a run continues.
 
 Past these limits, a setting is refused at once:
 
 | What | At most |
 |---|---|
-| a YAML file | 1 MiB |
+| a YAML file | 1 MiB, and 2,000 keys |
+| `defaults` lists | 200 files in all |
+| what a `${...}` gives | 100,000 characters |
 | YAML, in a file or a value | 20 levels deep, and 100,000 characters repeated by aliases |
 | YAML's tags | those of JSON's types, such as `!!str` and `!!float` |
 | a path | 3,800 bytes, and 255 for each name in it. Like all text, it must be UTF-8 with no NUL |
@@ -113,7 +96,7 @@ def config_page():
             "| Key | Default | Meaning |\n|---|---|---|",
         ]
         for key, field in fields:
-            default = default_settings()[key] if field.default is PydanticUndefined else field.default
+            default = compose().settings()[key] if field.default is PydanticUndefined else field.default
             options = choices(field.annotation)
             listed = f" One of {', '.join(f'`{option}`' for option in options)}." if len(options) > 1 else ""
             name = section if section in GROUPS and key == f"{section}.name" else key

@@ -1,7 +1,6 @@
 # A hybrid with LoRA on one card. The adapters go on its recurrent mixers too.
-model: qwen3_5_9b
-method: lora
-hardware: a100_40gb
-cluster.devices: 1
-data.max_length: 2048
-train.batch_size: 16
+defaults:
+  - lora_24gb
+  - override model: qwen3_5_9b
+  - override hardware: a100_40gb
+  - _self_

@@ -1,7 +1,10 @@
 # ZeRO-3 on one node: the weights are sharded too, for a model that ZeRO-2 cannot hold.
-model: mistral_nemo
-strategy: zero3
-hardware: a100_40gb
-cluster.devices: 8
-data.max_length: 2048
-train.batch_size: 64
+defaults:
+  - zero2
+  - override model: mistral_nemo
+  - override strategy: zero3
+  - override hardware: a100_40gb
+  - _self_
+
+data:
+  max_length: 2048

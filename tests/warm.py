@@ -105,7 +105,6 @@ def _serve(folder):
     gc.disable()
     for module in _PRELOADED.split():
         importlib.import_module(module)
-    _compose_common_choices()
     listeners = {name: socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) for name in ("plain", "deepspeed")}
     for name, listener in listeners.items():
         listener.bind(f"{folder}/{name}")
@@ -128,16 +127,6 @@ def _serve(folder):
             if not os.fork():
                 gc.enable()
                 _attend(client, Path(folder))
-
-
-def _compose_common_choices():
-    """Hydra takes a tenth of a second for each, and a process remembers them."""
-    from shardwise.config.groups import group_choices, group_settings
-
-    group_settings("hardware", "cpu")
-    for group in ("strategy", "method", "offload"):
-        for choice in group_choices(group):
-            group_settings(group, choice)
 
 
 def _attend(client, folder):

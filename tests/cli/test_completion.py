@@ -27,10 +27,15 @@ def script():
         ("plan method =", "full lora qlora"),
         ("plan strategy = fsdp_h", "fsdp_hybrid_shard"),
         ("train data.path = mi", ""),
+        ("train --config-dir lab ni", "nightly"),
+        ("recipes --config-dir lab ni", "nightly"),
+        ("plan --config-dir lab method =", "full lora qlora wide"),
     ],
 )
 def test_bash(script, tmp_path, words, offered):
-    (tmp_path / "mine.yaml").touch()
+    (tmp_path / "lab/method").mkdir(parents=True)
+    for name in ("mine", "lab/nightly", "lab/method/wide"):
+        (tmp_path / f"{name}.yaml").touch()
     typed = f"COMP_WORDS=(shardwise {shlex.join(words.split())}); COMP_CWORD={len(words.split())}"
     program = f'{script}\n{typed}; _shardwise_completion shardwise; echo "${{COMPREPLY[@]}}"'
     assert run(["bash", "-c", program], env=ENV, cwd=tmp_path).stdout.split() == offered.split()

@@ -5,17 +5,18 @@ import json
 import pytest
 
 from shardwise.config import compose
-from shardwise.config.recipes import read_recipe, shipped_recipes
+from shardwise.config.groups import group_choices
+from shardwise.config.recipes import read_recipe
 from shardwise.planner.resolve import resolve
 from tests.processes import shardwise
 from tests.tiny import save_model, save_rows, token_rows
 
-RECIPES = [name for name in shipped_recipes() if not name.startswith("demo") and not read_recipe(name).sweep]
+RECIPES = [name for name in group_choices("") if not name.startswith("demo") and not read_recipe(name).sweep({})]
 
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_it_fits_its_hardware(name):
-    assert "hardware" in read_recipe(name).settings
+    assert "hardware" in read_recipe(name).written({})
     prediction = resolve(compose(name), None).prediction
     assert prediction.fits
     assert prediction.busy_share == 1

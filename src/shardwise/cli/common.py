@@ -2,10 +2,10 @@
 
 import json
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 from rich.console import Console
@@ -13,6 +13,10 @@ from rich.text import Text
 
 from shardwise.cli.completion import complete_settings
 from shardwise.errors import Interrupted, UserError
+
+if TYPE_CHECKING:
+    from shardwise.config import Config
+    from shardwise.config.recipes import Recipe
 
 
 def _usable(run: Path | None) -> Path | None:
@@ -32,6 +36,11 @@ Settings = Annotated[
         autocompletion=complete_settings,
     ),
 ]
+ConfigDirs = Annotated[
+    list[Path] | None,
+    typer.Option("--config-dir", metavar="DIR", help="A folder of your own recipes and choices; may be repeated."),
+]
+Cfg = Annotated[bool, typer.Option("--cfg", help="Print the composed config as YAML, and do nothing else.")]
 RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", show_default=False, callback=_usable)]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Write the config and launch files, and start nothing.")]
 Fresh = Annotated[bool, typer.Option("--fresh", help="Move an existing run aside and start again.")]
@@ -45,10 +54,38 @@ err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr
 
 def split_settings(arguments: list[str] | None) -> tuple[str | None, list[str]]:
     """The recipe, if the first argument is one, and the overrides."""
+    from shardwise.config.overrides import is_override
+
     first, *rest = arguments or [""]
-    if first and ("=" not in first or os.path.isfile(first)):  # noqa: PTH113 (pathlib raises on a long name)
+    if first and (not is_override(first) or os.path.isfile(first)):  # noqa: PTH113 (pathlib raises on a long name)
         return first, rest
     return None, arguments or []
+
+
+def read_settings(arguments: list[str] | None, config_dirs: list[Path] | None, cfg: bool) -> tuple["Recipe", list[str]]:
+    from shardwise.config.recipes import read_recipe
+
+    words = [word for word in arguments or [] if not (cfg and word == "job")]  # Hydra's own flag is `--cfg job`
+    name, overrides = split_settings(words)
+    return read_recipe(name, config_dirs or ()), overrides
+
+
+def compose_or_print(arguments: list[str] | None, config_dirs: list[Path] | None, cfg: bool) -> "Config":
+    from shardwise.config import compose
+
+    config = compose(*read_settings(arguments, config_dirs, cfg))
+    if cfg:
+        exit_with_recipe(config.settings())
+    return config
+
+
+def exit_with_recipe(settings: Mapping[str, Any], unresolved: Mapping[str, Any] | None = None) -> NoReturn:
+    """What `--cfg` prints can be read again as a recipe."""
+    from shardwise.config.interpolation import escaped
+    from shardwise.config.text import dump_yaml, nest
+
+    print(dump_yaml(nest({**{key: escaped(key, settings[key]) for key in settings}, **(unresolved or {})})), end="")
+    raise typer.Exit
 
 
 def print_json(value: Any) -> None:

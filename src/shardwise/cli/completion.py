@@ -1,21 +1,23 @@
 """What Tab offers. `shardwise --install-completion` sets the shell up."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 import typer
 
+if TYPE_CHECKING:
+    from shardwise.config.groups import SearchPath
 
-def complete_recipe(incomplete: str) -> list[str]:
-    from shardwise.config.recipes import shipped_recipes
 
-    return [name for name in shipped_recipes() if name.startswith(incomplete)]
+def complete_recipe(context: typer.Context, incomplete: str) -> list[str]:
+    return [name for name in _search_path(context).files("") if name.startswith(incomplete)]
 
 
 def complete_settings(context: typer.Context, incomplete: str) -> list[str]:
     """Offers nothing for a path, since the shell then completes it by itself."""
-    values = _values_by_key()
+    values = _values_by_key(_search_path(context))
     typed = list(context.params.get("settings") or [])
     # Bash makes three words of key=value, and the `=` under the cursor does not arrive here.
     if len(typed) > 1 and typed[-1] == "=":
@@ -28,7 +30,7 @@ def complete_settings(context: typer.Context, incomplete: str) -> list[str]:
     if "/" in incomplete or incomplete.startswith(("~", ".")):
         return []
     keys = [f"{key}=" for key in values if key.startswith(incomplete)]
-    recipes = [] if typed else [*complete_recipe(incomplete), *_recipe_files(incomplete)]
+    recipes = [] if typed else [*complete_recipe(context, incomplete), *_recipe_files(incomplete)]
     if len(keys) == 1 and not recipes:  # after a lone match the shell would add a space
         return [keys[0] + value for value in dict.fromkeys(["", *(values[keys[0][:-1]] or ["..."])])]
     return [*recipes, *keys]
@@ -38,13 +40,20 @@ def _recipe_files(incomplete: str) -> list[str]:
     return sorted(path.name for path in Path().glob("*.y*ml") if path.name.startswith(incomplete))
 
 
-def _values_by_key() -> dict[str, list[str]]:
-    from shardwise.config.groups import GROUPS, group_choices
+def _search_path(context: typer.Context) -> "SearchPath":
+    from shardwise.config.groups import SearchPath
+
+    typed = (os.path.expandvars(folder) for folder in context.params.get("config_dirs") or ())  # the shell has not yet
+    return SearchPath.of(folder for folder in typed if Path(folder).expanduser().is_dir())
+
+
+def _values_by_key(search: "SearchPath") -> dict[str, list[str]]:
     from shardwise.config.schema import schema_fields
     from shardwise.config.schema.run import TRACKERS
 
     values = {key: list(_choices(field.annotation)) for key, field in schema_fields()}
-    return {group: group_choices(group) for group in GROUPS} | values | {"monitor.trackers": list(TRACKERS)}
+    groups = {group: list(search.files(group)) for group in search.groups()}
+    return groups | values | {"monitor.trackers": list(TRACKERS)}
 
 
 def _choices(annotation: Any) -> Iterator[str]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from rich.text import Text
 
-from shardwise.cli.common import AsJson, Settings, out, print_json, split_settings
+from shardwise.cli.common import AsJson, Cfg, ConfigDirs, Settings, compose_or_print, out, print_json
 
 if TYPE_CHECKING:
     from shardwise.commands.data import DataReport
@@ -16,11 +16,9 @@ _SHOWN_EXAMPLES, _SHOWN_CHARACTERS, _BAR = 3, 600, 40
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def data(settings: Settings = None, as_json: AsJson = False) -> None:
+def data(settings: Settings = None, as_json: AsJson = False, config_dirs: ConfigDirs = None, cfg: Cfg = False) -> None:
     """Show what the model will be trained on: examples, their trained tokens, lengths and counts."""
-    from shardwise.config import compose
-
-    config = compose(*split_settings(settings))
+    config = compose_or_print(settings, config_dirs, cfg)
 
     from shardwise.commands.data import inspect_data
 

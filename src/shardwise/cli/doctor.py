@@ -4,7 +4,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shardwise.cli.common import AsJson, Settings, exit_when_interrupted, out, print_json, split_settings
+from shardwise.cli.common import (
+    AsJson,
+    Cfg,
+    ConfigDirs,
+    Settings,
+    compose_or_print,
+    exit_when_interrupted,
+    out,
+    print_json,
+)
 from shardwise.errors import Interrupted
 
 if TYPE_CHECKING:
@@ -22,12 +31,15 @@ def doctor(
     ] = False,
     output: Annotated[Path | None, typer.Option(help="Where to write the measured hardware sheet.")] = None,
     as_json: AsJson = False,
+    config_dirs: ConfigDirs = None,
+    cfg: Cfg = False,
 ) -> None:
     """Find what is wrong with this machine; with cluster=..., test and measure the nodes in a short job."""
-    from shardwise import doctor as api
-    from shardwise.config import compose
+    config = compose_or_print(settings, config_dirs, cfg)
 
-    config, findings, in_table = compose(*split_settings(settings)), [], False
+    from shardwise import doctor as api
+
+    findings, in_table = [], False
     with exit_when_interrupted(), closing(api.doctor(config, measure=measure, sheet=output, train=train)) as coming:
         try:
             for finding in coming:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from shardwise.cli.common import AsJson, Best, err, exit_when_interrupted, out, print_json
+from shardwise.cli.common import AsJson, Best, ConfigDirs, err, exit_when_interrupted, out, print_json
 from shardwise.cli.completion import complete_settings
 from shardwise.cli.summaries import print_comparison
 
@@ -23,12 +23,20 @@ def evaluate(
     best: Best = False,
     submit: Annotated[bool, typer.Option("--submit", help="Queue it as a SLURM job, and return.")] = False,
     as_json: AsJson = False,
+    config_dirs: ConfigDirs = None,
 ) -> None:
     """Score the base and the tuned model side by side on held-out data."""
     from shardwise.commands import evaluate as api
 
     with exit_when_interrupted():
-        result = api.evaluate(target.removeprefix("model="), settings or [], step=step, best=best, submit=submit)
+        result = api.evaluate(
+            target.removeprefix("model="),
+            settings or [],
+            step=step,
+            best=best,
+            submit=submit,
+            config_dirs=config_dirs or (),
+        )
     if not isinstance(result, api.Queued):
         print_json(result.as_json()) if as_json else print_comparison(result)
         return

@@ -5,7 +5,17 @@ from typing import TYPE_CHECKING
 
 from rich.text import Text
 
-from shardwise.cli.common import AsJson, Settings, out, print_json, print_table, split_settings
+from shardwise.cli.common import (
+    AsJson,
+    Cfg,
+    ConfigDirs,
+    Settings,
+    compose_or_print,
+    out,
+    print_json,
+    print_table,
+    read_settings,
+)
 from shardwise.units import format_bytes
 
 if TYPE_CHECKING:
@@ -23,11 +33,14 @@ _COLOURS = {
 _LEFT_ALIGNED = ("layout", "recompute", "memory at its peak")
 
 
-def plan(settings: Settings = None, as_json: AsJson = False) -> None:
+def plan(settings: Settings = None, as_json: AsJson = False, config_dirs: ConfigDirs = None, cfg: Cfg = False) -> None:
     """Predict what fits, and how fast, before you queue."""
+    if cfg:
+        compose_or_print(settings, config_dirs, cfg)
+
     from shardwise.commands.plan import plan as make_plan
 
-    result = make_plan(*split_settings(settings))
+    result = make_plan(*read_settings(settings, config_dirs, cfg))
     if as_json:
         print_json(result.as_json())
         return

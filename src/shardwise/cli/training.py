@@ -7,7 +7,19 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shardwise.cli.common import DryRun, Fresh, Settings, err, exit_when_interrupted, out, split_settings
+from shardwise.cli.common import (
+    Cfg,
+    ConfigDirs,
+    DryRun,
+    Fresh,
+    Settings,
+    compose_or_print,
+    err,
+    exit_when_interrupted,
+    exit_with_recipe,
+    out,
+    read_settings,
+)
 from shardwise.cli.completion import complete_recipe
 from shardwise.cli.summaries import print_outcome, print_sweep
 from shardwise.units import format_clock
@@ -21,14 +33,19 @@ Multirun = Annotated[bool, typer.Option("--multirun", "-m", help="Sweep over val
 Submit = Annotated[bool, typer.Option("--submit", help="Queue the trials as a SLURM job array, and return.")]
 
 
-def train(settings: Settings = None, dry_run: DryRun = False, fresh: Fresh = False, multirun: Multirun = False) -> None:
+def train(
+    settings: Settings = None,
+    dry_run: DryRun = False,
+    fresh: Fresh = False,
+    multirun: Multirun = False,
+    config_dirs: ConfigDirs = None,
+    cfg: Cfg = False,
+) -> None:
     """Train on this machine, or continue a stopped run."""
     if multirun:
-        sweep(settings, dry_run=dry_run, fresh=fresh)
+        sweep(settings, dry_run=dry_run, fresh=fresh, config_dirs=config_dirs, cfg=cfg)
         return
-    from shardwise.config import compose
-
-    config = compose(*split_settings(settings))
+    config = compose_or_print(settings, config_dirs, cfg)
 
     from shardwise.commands import train as api
 
@@ -69,15 +86,18 @@ def _progress_bar() -> Iterator["OnProgress | None"]:
 
 
 def submit(
-    settings: Settings = None, dry_run: DryRun = False, fresh: Fresh = False, multirun: Multirun = False
+    settings: Settings = None,
+    dry_run: DryRun = False,
+    fresh: Fresh = False,
+    multirun: Multirun = False,
+    config_dirs: ConfigDirs = None,
+    cfg: Cfg = False,
 ) -> None:
     """Train under SLURM, through time limits, pre-emption and lost nodes."""
     if multirun:
-        sweep(settings, submit=True, dry_run=dry_run, fresh=fresh)
+        sweep(settings, submit=True, dry_run=dry_run, fresh=fresh, config_dirs=config_dirs, cfg=cfg)
         return
-    from shardwise.config import compose
-
-    config = compose(*split_settings(settings))
+    config = compose_or_print(settings, config_dirs, cfg)
 
     from shardwise.commands import submit as api
 
@@ -95,11 +115,20 @@ def submit(
         err.print(f"Follow it with: {shlex.join(['shardwise', 'status', str(result.dir)])}")
 
 
-def sweep(settings: Settings = None, submit: Submit = False, dry_run: DryRun = False, fresh: Fresh = False) -> None:
+def sweep(
+    settings: Settings = None,
+    submit: Submit = False,
+    dry_run: DryRun = False,
+    fresh: Fresh = False,
+    config_dirs: ConfigDirs = None,
+    cfg: Cfg = False,
+) -> None:
     """Run many trials and rank them: key=a,b or range(1,5), or at random with sweep.trials=N."""
     from shardwise.config.sweep import compose_sweep
 
-    spec = compose_sweep(*split_settings(settings))
+    spec = compose_sweep(*read_settings(settings, config_dirs, cfg))
+    if cfg:
+        exit_with_recipe(spec.shared_settings(), spec.varied)
 
     from shardwise.sweep import start as api
 
@@ -123,13 +152,16 @@ def sweep(settings: Settings = None, submit: Submit = False, dry_run: DryRun = F
 
 def recipes(
     name: Annotated[str | None, typer.Argument(help="Print this recipe.", autocompletion=complete_recipe)] = None,
+    config_dirs: ConfigDirs = None,
 ) -> None:
-    """List the shipped recipes, or print one."""
+    """List the recipes, and with --config-dir the choices that it adds; or print one recipe."""
     from shardwise.config import recipes as api
+    from shardwise.config.groups import SearchPath
 
+    search = SearchPath.of(config_dirs or ())
     if name:
-        print(api.recipe_text(name), end="")
+        print(api.recipe_text(api.find_recipe(name, search)), end="")
         return
-    summaries = api.recipe_summaries()
+    summaries = api.recipe_summaries(search)
     for recipe, summary in summaries.items():
-        out.print(f"{recipe:<{max(map(len, summaries)) + 2}}{summary}")
+        out.print(f"{recipe:<{max(map(len, summaries)) + 2}}{summary}".rstrip())

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardwise.commands.evaluated import order_for
+from shardwise.config.groups import SearchPath
+from shardwise.config.recipes import ConfigDirs
 from shardwise.errors import Interrupted, RunError, UserError
 from shardwise.evaluation.order import Order
 from shardwise.evaluation.scores import Comparison, read_comparison
@@ -38,10 +40,16 @@ class Queued:
 
 
 def evaluate(
-    target: str, overrides: Sequence[str] = (), *, step: int | None = None, best: bool = False, submit: bool = False
+    target: str,
+    overrides: Sequence[str] = (),
+    *,
+    step: int | None = None,
+    best: bool = False,
+    submit: bool = False,
+    config_dirs: ConfigDirs = (),
 ) -> Comparison | Queued:
     """What an earlier evaluation has done is not done again."""
-    with order_for(target, overrides, step, best, submit) as (config, order):
+    with order_for(target, overrides, step, best, submit, SearchPath.of(config_dirs)) as (config, order):
         if job_id := _job_in_queue(order):
             if not submit:
                 raise UserError(f"SLURM job {job_id} is scoring this. Wait for it, or `scancel {job_id}` and repeat.")

@@ -14,7 +14,9 @@ from shardwise.commands.base_model import check_adapter
 from shardwise.commands.inputs import run_data, with_model_commit
 from shardwise.commands.preflight import check_devices, check_targets
 from shardwise.config import Config
-from shardwise.config.compose import compose_settings, parse_overrides
+from shardwise.config.compose import compose_settings
+from shardwise.config.groups import SearchPath
+from shardwise.config.overrides import parse_overrides
 from shardwise.config.peft import SETTINGS_FILE, is_adapter
 from shardwise.config.recipes import Recipe
 from shardwise.config.rules import check_rules
@@ -50,7 +52,7 @@ _OF_A_LAYOUT = re.compile(r"(strategy|offload|parallel|compute)(\..*)?")
 
 @contextmanager
 def order_for(
-    target: str, overrides: Sequence[str], step: int | None, best: bool, submit: bool
+    target: str, overrides: Sequence[str], step: int | None, best: bool, submit: bool, search: SearchPath
 ) -> Iterator[tuple[Config, Order]]:
     """A run's weights are there for as long as the block lasts."""
     typed, path = parse_overrides(overrides), typed_path(target)
@@ -60,11 +62,11 @@ def order_for(
         if best or step is not None:
             raise UserError(f"--best and --step choose among a run's models, and {target} is not a run folder.")
         if not (found := _in_a_run(path, typed)):
-            yield _of_a_model(target, typed, submit)
+            yield _of_a_model(target, typed, submit, search)
             return
         path, step = found
     folder = RunFolder.existing(path)
-    config = _of_a_run(folder, _usable(typed, _FOR_A_RUN), submit)
+    config = _of_a_run(folder, _usable(typed, _FOR_A_RUN), submit, search)
     step = best_step(folder, step) if best else step
     with ExitStack() as holding:
         weights: Checkpoint | Path | None = pinned_weights(folder.evaluations, step) if step else None
@@ -102,12 +104,12 @@ def _usable(typed: Settings, heeded: re.Pattern[str]) -> Settings:
         elif key.startswith("data."):
             raise UserError(f"{key} is the run's own. To score it on other data, name that with data.eval_path=FILE.")
         else:
-            compose_settings(Recipe(settings={"model.name": "any/model"}), {key: typed[key]})  # refuses an unknown key
+            compose_settings(Recipe(), {key: typed[key]})  # refuses an unknown key
             raise UserError(f"{key} has no effect on an evaluation. Leave it out.")
     return {key: value for key, value in typed.items() if heeded.fullmatch(key)}
 
 
-def _of_a_run(folder: RunFolder, typed: Settings, submit: bool) -> Config:
+def _of_a_run(folder: RunFolder, typed: Settings, submit: bool, search: SearchPath) -> Config:
     """What it learned from, how it is scored, and its cluster if that is where this goes too."""
     own = with_model_commit(folder.config(), folder.state())
     if Path(own.model.name).is_absolute():  # it may have moved
@@ -134,7 +136,7 @@ def _of_a_run(folder: RunFolder, typed: Settings, submit: bool) -> Config:
         settings = {key: value for key, value in settings.items() if not key.startswith("objective.")}
     if "hardware" in typed:
         settings = {key: value for key, value in settings.items() if not key.startswith("hardware.")}
-    return _placed(compose_settings(Recipe(settings=settings), typed), submit)
+    return _placed(compose_settings(Recipe.of_values(settings, search), typed), submit)
 
 
 def _held_out(folder: RunFolder, config: Config, names_data: bool) -> tuple[PreparedData, TokenStore]:
@@ -149,14 +151,14 @@ def _held_out(folder: RunFolder, config: Config, names_data: bool) -> tuple[Prep
     return data, data.tokens.eval
 
 
-def _of_a_model(target: str, typed: Settings, submit: bool) -> tuple[Config, Order]:
+def _of_a_model(target: str, typed: Settings, submit: bool, search: SearchPath) -> tuple[Config, Order]:
     typed, path = _usable(typed, _FOR_A_MODEL), typed_path(target)
     adapts = is_adapter(path) or bool(typed.get("model.adapter"))
     if path.exists() and not adapts and not (path / "config.json").is_file():
         raise UserError(f"{target} is neither a run nor a model: it has no run.json, config.json or {SETTINGS_FILE}.")
     if (method := typed.get("method")) not in (None, "qlora", "lora" if adapts else "full"):
         raise UserError(f"method={method} has no effect on {target}. Leave it out, or give qlora for 4-bit weights.")
-    config = compose_settings(Recipe("evaluate", {"model": target}), typed)
+    config = compose_settings(Recipe.of_values({"model": target}, search, "evaluate"), typed)
     if not config.data.holds_out:
         raise UserError(
             f"Name the data to score {target} on: data.eval_path=FILE, or data.path with data.eval_fraction."

@@ -8,6 +8,7 @@ from typing import Any
 
 from shardwise.commands.preflight import check_targets
 from shardwise.config import Config, compose
+from shardwise.config.recipes import Recipe, as_recipe
 from shardwise.data.store import TokenData
 from shardwise.hardware import installed, machine
 from shardwise.hardware.obstacles import obstacle_for
@@ -76,8 +77,9 @@ class Plan:
         }
 
 
-def plan(recipe: str | None = None, overrides: Sequence[str] = ()) -> Plan:
+def plan(recipe: Recipe | str | None = None, overrides: Sequence[str] = ()) -> Plan:
     """Ranks the layouts that the settings leave open. Without `data.path` it reads only the model's `config.json`."""
+    recipe = as_recipe(recipe)
     config = compose(recipe, overrides)
     if config.cluster.name != "local":
         config = on_cluster(config)
@@ -150,9 +152,9 @@ def _assumptions(config: Config, model: Architecture, assumed: dict[str, int]) -
     return found
 
 
-def _command(recipe: str | None, option: Option) -> str:
+def _command(recipe: Recipe, option: Option) -> str:
     config = option.config
     is_here = config.cluster.name == "local" and config.cluster.nodes == 1
     verb = "train" if is_here and (config.hardware.is_cpu or machine.visible_gpus()) else "submit"
     data = [] if config.data.path else ["data.path=YOUR_DATA"]
-    return shlex.join(["shardwise", verb, *filter(None, [recipe]), *option.overrides, *data])
+    return shlex.join(["shardwise", verb, *recipe.words, *option.overrides, *data])

@@ -11,8 +11,8 @@ from typing import Any, cast
 import yaml
 
 from shardwise.config.brackets import split_at_commas
-from shardwise.config.groups import GROUPS, group_choices
-from shardwise.config.text import MOST_DEPTH, shortened
+from shardwise.config.groups import SearchPath
+from shardwise.config.text import MOST_DEPTH, as_text, shortened
 from shardwise.errors import UserError
 
 MOST_TRIALS = 10_000
@@ -56,12 +56,18 @@ class Range:
 Axis = list[str] | Interval | Range
 
 
-def parse_axis(key: str, value: Any) -> Axis:
+def is_sweep(text: str) -> bool:
+    """Whether `sweep` would take it for several values."""
+    choices = split_at_commas(text)
+    return bool(_FUNCTION.fullmatch(text)) or (len(choices) > 1 and all(choices))
+
+
+def parse_axis(key: str, value: Any, search: SearchPath = SearchPath()) -> Axis:  # noqa: B008 (it is frozen)
     """From the command line's text, or from a recipe's text or list."""
     if isinstance(value, list):
         axis: Axis = [_as_typed(item) for item in value]
     elif _FUNCTION.fullmatch(text := "null" if value is None else str(value)):
-        axis = _from_hydra(key, text)
+        axis = _from_hydra(key, text, search)
     else:
         axis = split_at_commas(text)
     if not axis or (isinstance(axis, list) and len(axis) > 1 and "" in axis):
@@ -69,7 +75,7 @@ def parse_axis(key: str, value: Any) -> Axis:
     return list(dict.fromkeys(axis)) if isinstance(axis, list) else axis
 
 
-def _from_hydra(key: str, text: str) -> Axis:
+def _from_hydra(key: str, text: str, search: SearchPath) -> Axis:
     from hydra.core.override_parser import types
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.errors import HydraException
@@ -90,9 +96,9 @@ def _from_hydra(key: str, text: str) -> Axis:
             raise UserError(f"{key}={text}: an interval goes from low to high, and a log interval is above 0.")
         return interval
     if isinstance(parsed, types.Glob):
-        if key not in GROUPS:
-            raise UserError(f"{key}={text}: glob() chooses within a group ({', '.join(GROUPS)}).")
-        return parsed.filter(group_choices(key))
+        if not search.is_group(key):
+            raise UserError(f"{key}={text}: glob() chooses within a group ({', '.join(search.groups())}).")
+        return parsed.filter(list(search.files(key)))
     if isinstance(parsed, types.RangeSweep):
         if not parsed.step:
             raise UserError(f"{key}={text}: a range's step cannot be 0.")
@@ -112,7 +118,7 @@ def _as_typed(value: Any) -> str:
     value = _unquoted(value)
     if isinstance(value, list | dict):
         return yaml.safe_dump(value, default_flow_style=True, allow_unicode=True, width=math.inf).strip()
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    return "null" if value is None else as_text(value)
 
 
 def _unquoted(value: Any) -> Any:

@@ -1,19 +1,23 @@
-"""Defaults, then the recipe, then the command line, with group choices before single keys; and a default folder."""
+"""A recipe and a command line become a `Config`, with what follows from their values and a default folder."""
 
 import hashlib
 import json
 import logging
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from shardwise.config.groups import GROUPS, default_settings, group_choices, group_settings
-from shardwise.config.recipes import Recipe, read_recipe
+from shardwise.config.axes import is_sweep
+from shardwise.config.documents import Setting
+from shardwise.config.groups import GROUPS
+from shardwise.config.interpolation import interpolate, is_interpolated, is_missing, references
+from shardwise.config.overrides import parse_overrides, split_override
+from shardwise.config.recipes import Recipe, Typed, as_recipe
 from shardwise.config.rules import check_rules
-from shardwise.config.schema import Config, is_entry
+from shardwise.config.schema import Config, default_settings, is_entry
 from shardwise.config.stages import stage_settings
-from shardwise.config.text import is_text, shortened
+from shardwise.config.text import shortened
 from shardwise.config.validate import validate
 from shardwise.errors import UserError
 from shardwise.spec.tables import TABLES
@@ -21,26 +25,58 @@ from shardwise.spec.tables import TABLES
 log = logging.getLogger(__name__)
 
 
-def compose(recipe: str | None = None, overrides: Sequence[str] = ()) -> Config:
-    read = read_recipe(recipe)
-    if read.sweep:
+def compose(recipe: Recipe | str | None = None, overrides: Sequence[str] = ()) -> Config:
+    read = as_recipe(recipe)
+    config = compose_one(read, overrides)
+    if read.sweep(parse_overrides(overrides)):
         log.warning("The recipe's sweep is left out; `shardwise sweep` runs it.")
-    config = compose_settings(read, parse_overrides(overrides))
     check_rules(config)
     return config
 
 
-def compose_settings(recipe: Recipe, typed: Mapping[str, Any]) -> Config:
+def compose_one(recipe: Recipe, overrides: Sequence[str]) -> Config:
+    """As `compose_settings`, from the words of a command that is no sweep."""
+    typed = parse_overrides(overrides)
+    try:
+        config = compose_settings(recipe, typed)
+    except UserError as error:
+        for key, value in map(split_override, overrides):
+            if is_sweep(value) and re.search(rf"{re.escape(key)}(\.name)?={re.escape(shortened(value))}", str(error)):
+                raise UserError(f"{error}\nTo try several values of {key}, use `shardwise sweep`, or add -m.") from None
+        raise
+    warn_of_additions(recipe, overrides, typed)
+    return config
+
+
+def warn_of_additions(recipe: Recipe, overrides: Sequence[str], typed: Typed) -> None:
+    """Hydra refuses these. The first release took them, so they are only named."""
+    for key, _ in (split_override(override) for override in overrides if re.match(r"\+(?!\+)", override)):
+        if recipe.sets(key, typed):
+            log.warning("+%s adds a key, but the recipe sets it already. It is overridden, as by ++%s.", key, key)
+
+
+def compose_settings(recipe: Recipe, typed: Typed) -> Config:
     """Each value is valid; whether they work together is left to `check_rules`."""
-    replaced = {group for group in GROUPS if typed.get(group)}
-    kept = {key: value for key, value in recipe.settings.items() if key not in replaced}
-    given = _expand_groups(kept) | _expand_groups(typed)
-    given |= _under_hardware_keys(given, typed if "hardware" in replaced else kept | dict(typed))
-    sources = {key: recipe.path for key in kept.keys() - typed.keys() if recipe.path}
-    config = validate(default_settings() | given, sources)
+    settings, keys = recipe.settings(typed)
+    if missing := [key for key in keys if is_missing(key, settings[key]) and key not in typed]:
+        name = missing[0].removesuffix(".name")
+        raise recipe.document.error(f"{name} is ???, so it must be given: {name}=VALUE.")
+    config = _settled(recipe, settings, interpolate(keys, settings, default_settings()))
+    if references(settings[key].value for key in settings if is_interpolated(key, settings[key])):
+        # Some defaults follow from other keys, as those of optim.lr and run.dir do.
+        config = _settled(recipe, settings, interpolate(keys, settings, config.settings()))
+    return config
+
+
+def _settled(recipe: Recipe, settings: Mapping[str, Setting], values: Mapping[str, Any]) -> Config:
+    given = {key: value for key, value in values.items() if not settings[key].is_default}
+    written = {key: value for key, value in given.items() if settings[key].document.group not in GROUPS}
+    given |= _under_hardware_keys(recipe, given, written)
+    sources = {key: path for key in given.keys() & settings.keys() if (path := settings[key].document.path)}
+    config = validate({**values, **given}, sources)
     if inherited := stage_settings(config, given):
         given |= inherited
-        config = validate(default_settings() | given, sources)
+        config = validate({**values, **given}, sources)
     if config.model.new_tokens and config.method.adapters:  # their rows would stay as they start
         config = config.replace({"method.targets": [*config.method.targets, *TABLES]})
     if "optim.lr" not in given:
@@ -50,26 +86,7 @@ def compose_settings(recipe: Recipe, typed: Mapping[str, Any]) -> Config:
     return config
 
 
-def parse_overrides(overrides: Iterable[str]) -> dict[str, str | None]:
-    """Values stay as typed. Hydra's `+key=` and a quoted value are understood, but never needed."""
-    return {key: parse_value(value) for key, value in map(split_override, overrides)}
-
-
-def split_override(override: str) -> tuple[str, str]:
-    key, equals, value = override.partition("=")
-    if not equals or not key:
-        raise UserError(f"'{override}' is not a setting. Write key=value, with no spaces around the '='.")
-    if not is_text(override):
-        raise UserError(f"{shortened(ascii(override))} holds a NUL or is not UTF-8. Retype it, or rename the file.")
-    return key.lstrip("+"), value
-
-
-def parse_value(value: str) -> str | None:
-    quoted = len(value) >= 2 and value[0] == value[-1] and value[0] in "'\"" and value[0] not in value[1:-1]
-    return value[1:-1] if quoted else None if value == "null" else value
-
-
-def _under_hardware_keys(given: Mapping[str, Any], written: Mapping[str, Any]) -> dict[str, Any]:
+def _under_hardware_keys(recipe: Recipe, given: Mapping[str, Any], written: Mapping[str, Any]) -> dict[str, Any]:
     """The sheet that `hardware.name` or `cluster.hardware` means, for the keys that were not `written` one by one."""
     is_blank = written.get("hardware.memory_gib", "") is None  # like `hardware=auto`, where null means "find out"
     nulls = set() if is_blank else {key for key, value in written.items() if value is None}
@@ -78,18 +95,10 @@ def _under_hardware_keys(given: Mapping[str, Any], written: Mapping[str, Any]) -
         choice = str(given["cluster.hardware"])
     elif choice == "auto":  # the sheet that is found later fills every null
         return {"hardware.link_gb_s": 0} if "hardware.link_gb_s" in nulls else {}
-    elif "hardware.name" not in written or choice not in group_choices("hardware"):
+    elif "hardware.name" not in written or str(choice) not in recipe.search.files("hardware"):
         return {}
-    sheet = group_settings("hardware", choice)
+    sheet = recipe.choice_settings("hardware", choice)
     return {key: sheet[key] for key in sheet if key == "hardware.name" or (given.get(key) is None and key not in nulls)}
-
-
-def _expand_groups(settings: Mapping[str, Any]) -> dict[str, Any]:
-    expanded: dict[str, Any] = {}
-    for group in GROUPS:
-        if settings.get(group) is not None:
-            expanded |= group_settings(group, str(settings[group]))
-    return expanded | {key: value for key, value in settings.items() if key not in GROUPS}
 
 
 def with_default_folder(config: Config, recipe: str, given: Mapping[str, Any]) -> Config:

@@ -1,92 +1,75 @@
-"""The Hydra groups in `conf/`: a choice such as `strategy=zero3` becomes the settings that it stands for."""
+"""Where recipes and the choices of groups are found: in a lab's own folders, and among the shipped ones."""
 
 import os
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Self
 
 import yaml
 
 from shardwise.assets import asset_folder
-from shardwise.config.text import flatten, read_settings, set_once, shortened
-from shardwise.config.validate import check_no_overlap
-from shardwise.errors import UserError, suggest
+from shardwise.errors import UserError
 from shardwise.files import typed_path
 
 GROUPS = ("model", "objective", "method", "strategy", "offload", "cluster", "hardware")
-
-# Groups that take the user's own YAML file, and the shipped choice that such a file starts from.
-_BASE_OF_OWN_FILE = {"cluster": "slurm", "hardware": "auto"}
+SUFFIXES = (".yaml", ".yml")
 
 
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # ten times as fast, where PyYAML was built with it
+@dataclass(frozen=True)
+class SearchPath:
+    """In each folder a YAML file is a recipe, and a folder of them is a group. The first that has a name gives it."""
+
+    config_dirs: tuple[Path, ...] = ()
+    beside: Path | None = None  # the folder of the recipe that was named
+
+    @classmethod
+    def of(cls, config_dirs: Iterable[str | os.PathLike[str]]) -> Self:
+        folders = tuple(typed_path(os.fspath(folder)) for folder in config_dirs)
+        if missing := [folder for folder in folders if not os.path.isdir(folder)]:  # noqa: PTH112 (a long name)
+            raise UserError(f"--config-dir {missing[0]} is not a folder. Name the one that holds your recipes.")
+        return cls(folders)
+
+    def folders(self, group: str) -> list[Path]:
+        """Those of a group's choices; for the group "", those of the recipes."""
+        if not group:
+            own = [folder for each in self.config_dirs for folder in (each, each / "recipes")]
+            return [*own, asset_folder("recipes")]
+        return [folder / group for folder in (*self.config_dirs, asset_folder("conf"), self.beside) if folder]
+
+    def files(self, group: str) -> dict[str, Path]:
+        """By name, in order."""
+        paths = (path for folder in reversed(self.folders(group)) if os.path.isdir(folder) for path in _yaml_in(folder))  # noqa: PTH112
+        return dict(sorted({path.stem: path for path in paths}.items()))
+
+    def groups(self) -> list[str]:
+        own = sorted({path.name for folder in self.config_dirs for path in folder.iterdir()} - {*GROUPS, "recipes"})
+        return [*GROUPS, *filter(self.files, own)]
+
+    def is_group(self, key: str) -> bool:
+        return key in GROUPS or (key.replace("/", "_").replace("-", "_").isidentifier() and bool(self.files(key)))
+
+
+def _yaml_in(folder: Path) -> Iterator[Path]:
+    return (path for suffix in reversed(SUFFIXES) for path in folder.glob(f"[!.]*{suffix}"))
+
+
+def files_named(name: str, folders: Iterable[Path]) -> Iterator[Path]:
+    """Each that the name may mean, with or without its suffix."""
+    names = [name] if name.endswith(SUFFIXES) else [name + suffix for suffix in SUFFIXES]
+    return filter(os.path.isfile, (folder / each for folder in folders for each in names))
+
+
+def shipped_files(group: str) -> dict[str, Any]:
+    """By choice, read as facts to look things up in."""
+    return {name: read_facts(path) for name, path in SearchPath().files(group).items()}
+
+
+def read_facts(path: Path) -> Any:
+    """One of our own files. libyaml is ten times as fast, where PyYAML was built with it."""
+    return yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
 
 
 def group_choices(group: str) -> list[str]:
-    return sorted(path.stem for path in (asset_folder("conf") / group).glob("*.yaml"))
-
-
-@cache
-def _hydra_compose(*overrides: str) -> dict[str, Any]:
-    from hydra import compose, initialize_config_dir
-    from omegaconf import OmegaConf
-
-    with initialize_config_dir(str(asset_folder("conf")), version_base="1.3"):
-        composed = OmegaConf.to_container(compose("config", list(overrides)), resolve=False)
-    # A preset's shape is a fact about the model and not a setting.
-    return {key: value for key, value in flatten(cast(dict, composed)).items() if not key.startswith("model.shape.")}
-
-
-def default_settings() -> dict[str, Any]:
-    return dict(_hydra_compose())
-
-
-def group_settings(group: str, choice: str) -> dict[str, Any]:
-    """What one choice sets, by dotted key."""
-    choices = group_choices(group)
-    if choice in choices:
-        defaults = default_settings()
-        composed = _hydra_compose(f"{group}={choice}")
-        return {key: value for key, value in composed.items() if key.startswith(f"{group}.") or key not in defaults}
-    if group == "model" and ("/" in choice or os.path.isdir(choice)):  # noqa: PTH112 (pathlib raises on a long name)
-        return {"model.name": choice}
-    if group == "objective" and ".py" in choice:
-        return {"objective.name": choice}
-    if group in _BASE_OF_OWN_FILE and choice.endswith((".yaml", ".yml")):
-        return _own_file(group, typed_path(choice))
-    other = {"model": ", a Hub id or a folder", "objective": ", or your own function as FILE.py:NAME"}
-    other |= dict.fromkeys(_BASE_OF_OWN_FILE, ", or your own YAML file")
-    choice = shortened(choice)
-    raise UserError(
-        f"{group}={choice} is not a known choice.{suggest(choice, choices)} "
-        f"Choose from {', '.join(choices)}{other.get(group, '')}."
-    )
-
-
-def check_one_choice(settings: Mapping[str, Any], path: Path) -> None:
-    """In a file, `strategy` and `strategy.name` are two spellings of one key."""
-    for group in GROUPS:
-        choice, name = settings.get(group), settings.get(f"{group}.name")
-        if choice is None or name is None or name == choice:
-            continue
-        is_label = group in _BASE_OF_OWN_FILE and name not in group_choices(group)  # for a sheet or a site
-        if not is_label and (
-            choice not in group_choices(group) or group_settings(group, choice)[f"{group}.name"] != name
-        ):
-            raise UserError(f"{path}: {group} is set twice, to {choice} and by {group}.name to {name}. Keep one.")
-
-
-def _own_file(group: str, path: Path) -> dict[str, Any]:
-    written = read_settings(path).items()
-    own = set_once(((f"{group}.{key.removeprefix(f'{group}.')}", value) for key, value in written), path)
-    check_no_overlap(own, path)
-    base = _BASE_OF_OWN_FILE[group]
-    if own.get("hardware.name") in group_choices("hardware") and own.get("hardware.memory_gib") is None:
-        base = own["hardware.name"]  # it is no sheet by itself, and only changes a shipped one
-    return group_settings(group, base) | {f"{group}.name": path.stem} | own
-
-
-def shipped_files(group: str) -> list[dict[str, Any]]:
-    """Those of a group, read as facts to look things up in."""
-    return [yaml.load(path.read_bytes(), _LOADER) for path in sorted((asset_folder("conf") / group).glob("*.yaml"))]
+    """The shipped ones."""
+    return list(SearchPath().files(group))

@@ -7,18 +7,23 @@ import math
 import random
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from shardwise.config.axes import MOST_TRIALS, Axis, Interval, Range, parse_axis
-from shardwise.config.compose import compose_settings, parse_value, split_override
-from shardwise.config.recipes import read_recipe
+from shardwise.config.compose import compose_settings, warn_of_additions
+from shardwise.config.documents import PATH_KEYS, Setting
+from shardwise.config.groups import GROUPS
+from shardwise.config.interpolation import interpolate, references
+from shardwise.config.overrides import DELETE, parse_value, split_override
+from shardwise.config.recipes import SWEEP, Recipe, as_recipe
 from shardwise.config.rules import NEEDS_HELD_OUT_DATA
-from shardwise.config.schema import LEARNED_SECTIONS, Config
+from shardwise.config.schema import LEARNED_SECTIONS, Config, default_settings
 from shardwise.errors import UserError, suggest
 
 # Under `sweep`, with the least that each may be. Every other name there is a key to vary.
-_OPTIONS = {"trials": 1, "seed": 0, "parallel": 1, "halving": 2}
+OPTIONS = {"trials": 1, "seed": 0, "parallel": 1, "halving": 2}
 _DRAWS_PER_TRIAL = 100
 
 
@@ -38,37 +43,38 @@ class Sweep:
     trials: list[Trial]
     parallel: int | None = None  # the most trials at once
     halving: int | None = None  # at each rung, the best 1 in this many go on
+    varied: dict[str, Any] = field(default_factory=dict)  # as a recipe would write what its trials do not share
+
+    def shared_settings(self) -> dict[str, Any]:
+        first, *others = (trial.config.settings() for trial in self.trials)
+        axes = tuple(f"{key}." for key in self.trials[0].overrides)
+        same = [key for key in first if all(other.get(key) == first[key] for other in others)]
+        return {key: first[key] for key in same if not f"{key}.".startswith(axes)} | {"run.dir": str(self.dir)}
 
 
-def compose_sweep(recipe: str | None = None, overrides: Sequence[str] = ()) -> Sweep:
-    read, typed = read_recipe(recipe), dict(map(split_override, overrides))
-    options = {name: value for name, value in read.sweep.items() if name in _OPTIONS}
-    axes: dict[str, Axis] = {}
-    for key, value in read.sweep.items():
-        if key not in _OPTIONS:
-            axis = parse_axis(key, value)
-            axes[key] = [read.locate(key, choice) for choice in axis] if isinstance(axis, list) else axis
-    fixed = {}
-    for key, value in typed.items():
-        if key.startswith("sweep."):
-            options[key.removeprefix("sweep.")] = parse_value(value)
-        elif isinstance(axis := [value] if key == "run.dir" else parse_axis(key, value), list) and len(axis) == 1:
-            fixed[key] = parse_value(axis[0])
-            axes.pop(key, None)
-        else:
-            axes[key] = axis
+def compose_sweep(recipe: Recipe | str | None = None, overrides: Sequence[str] = ()) -> Sweep:
+    read = as_recipe(recipe)
+    fixed, spelled, options = _split(read, overrides)
+    axes = {key: parse_axis(key, value, read.search) for key, value in spelled.items()}
     if not axes or "run.dir" in axes:
         raise UserError("There is nothing to sweep. Give a key other than run.dir several values: optim.lr=1e-5,3e-5.")
     numbers = {name: _option(name, value) for name, value in options.items() if value is not None}
 
     chosen = _sample(axes, numbers["trials"], numbers.get("seed", 0)) if "trials" in numbers else _grid(axes)
-    configs = [compose_settings(read, fixed | {key: parse_value(each[key]) for key in each}) for each in chosen]
-    given = read.settings | fixed
+    typed = [fixed | {key: parse_value(each[key]) for key in each} for each in chosen]
+    configs = [compose_settings(read, each) for each in typed]
+    warn_of_additions(read, overrides, typed[0])
+    written = {key: setting for key, setting in read.written(typed[0]).items() if key not in axes}
     folder = Path(str(configs[0].run.dir))
-    if given.get("run.dir") is None:
+    if written.get("run.dir", Setting(None)).value is None:
         # The values are left out, so that a sweep with more of them keeps the trials that it has run.
-        learned = {key: given[key] for key in given.keys() - axes.keys() if key.split(".")[0] in LEARNED_SECTIONS}
+        around = read.settings(typed[0])[0] | {key: Setting(key) for key in axes if key not in GROUPS}
+        learned = {key: _value(key, written[key], around) for key in written if key.split(".")[0] in LEARNED_SECTIONS}
         folder = folder.with_name(f"{read.name}-sweep-{_hash([learned, sorted(axes)], 8)}")
+    elif any(config.run.dir != configs[0].run.dir for config in configs):
+        raise UserError(
+            "run.dir is the whole sweep's folder, so it cannot refer to a key that varies. Trials go inside."
+        )
     trials = [
         Trial(each, config.replace({"run.dir": str(folder / _trial_name(each))}))
         for each, config in zip(chosen, configs, strict=True)
@@ -77,15 +83,49 @@ def compose_sweep(recipe: str | None = None, overrides: Sequence[str] = ()) -> S
         raise UserError(f"sweep.halving {NEEDS_HELD_OUT_DATA}")
     if "halving" in numbers and len({config.eval.selected for config in configs}) > 1:
         raise UserError("sweep.halving compares the trials by eval.select, so that cannot vary. Give it one value.")
-    return Sweep(folder, trials, numbers.get("parallel"), numbers.get("halving"))
+    following = {key: each.value for key, each in written.items() if references([each.value]) & axes.keys()}
+    varied = following | {SWEEP + key: value for key, value in (numbers | spelled).items()}
+    return Sweep(folder, trials, numbers.get("parallel"), numbers.get("halving"), varied)
+
+
+def _split(recipe: Recipe, overrides: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """What all trials share, the values of what varies, and the sweep's own options."""
+    fixed: dict[str, Any] = {}
+    varied, first, options = {}, {}, {}
+    for key, value in dict(map(split_override, overrides)).items():
+        is_single = key == "run.dir" or key.startswith((DELETE, SWEEP))
+        axis = [value] if is_single else parse_axis(key, value, recipe.search)
+        if key.startswith(SWEEP):
+            options[key.removeprefix(SWEEP)] = parse_value(value)
+        elif isinstance(axis, list) and len(axis) == 1:
+            fixed[key] = parse_value(axis[0])
+        else:
+            varied[key] = value
+            first |= {key: parse_value(axis[0])} if isinstance(axis, list) else {}
+    in_recipe = {}
+    for key, setting in recipe.sweep(fixed | first).items():
+        if key in OPTIONS:
+            options.setdefault(key, setting.value)
+        elif key not in fixed:
+            axis = parse_axis(key, setting.value, recipe.search)
+            if isinstance(axis, list) and key in PATH_KEYS:
+                in_recipe[key] = [setting.document.locate(key, choice) for choice in axis]
+            else:
+                in_recipe[key] = setting.value
+    return fixed, in_recipe | varied, options
+
+
+def _value(key: str, setting: Setting, around: Mapping[str, Setting]) -> Any:
+    """A choice was resolved and located when it was made."""
+    return setting.value if key in GROUPS else interpolate([key], {**around, key: setting}, default_settings())[key]
 
 
 def _option(name: str, value: object) -> int:
-    if name not in _OPTIONS:
-        known = [f"sweep.{option}" for option in _OPTIONS]
+    if name not in OPTIONS:
+        known = [f"sweep.{option}" for option in OPTIONS]
         raise UserError(f"sweep.{name} is not a known key.{suggest(f'sweep.{name}', known)} Use {', '.join(known)}.")
-    if not re.fullmatch(r"\d{1,100}", str(value)) or (number := int(str(value))) < _OPTIONS[name]:
-        raise UserError(f"sweep.{name}={value}: expected a whole number, at least {_OPTIONS[name]}.")
+    if not re.fullmatch(r"\d{1,100}", str(value)) or (number := int(str(value))) < OPTIONS[name]:
+        raise UserError(f"sweep.{name}={value}: expected a whole number, at least {OPTIONS[name]}.")
     return number
 
 

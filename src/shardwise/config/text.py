@@ -116,6 +116,10 @@ def parse_yaml(text: str | bytes) -> Any:
         raise RefusedYamlError("an escape or a number is out of range", None) from None
 
 
+def dump_yaml(value: Any) -> str:
+    return yaml.safe_dump(value, sort_keys=False, allow_unicode=True)
+
+
 def read_settings(path: Path, limited: bool = True) -> dict[str, Any]:
     """A YAML file of settings, by dotted key. One that Shardwise wrote is not `limited` in size."""
     try:
@@ -146,14 +150,24 @@ def read_settings(path: Path, limited: bool = True) -> dict[str, Any]:
     return set_once(_leaves(settings), path)
 
 
-def set_once(settings: Iterable[tuple[str, Any]], path: Path) -> dict[str, Any]:
+def set_once(settings: Iterable[tuple[str, Any]], path: Path, section: str = "") -> dict[str, Any]:
     """A file has several ways to spell a key, and no order in which one would win."""
     found: dict[str, Any] = {}
     for key, value in settings:
         if found.setdefault(key, value) != value:
             first, second = (shortened("null" if each is None else str(each)) for each in (found[key], value))
+            key = f"{section}.{key}" if section else key
             raise UserError(f"{path}: {key} is set twice, to {first} and to {second}. Keep one.")
     return found
+
+
+def as_text(value: Any) -> Any:
+    """A Python value as YAML would have given it here: text, in lists and mappings."""
+    if isinstance(value, Mapping):
+        return {str(key): as_text(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_text(item) for item in value]
+    return None if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def flatten(nested: Mapping[str, Any]) -> dict[str, Any]:

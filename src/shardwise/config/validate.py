@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cache
-from itertools import islice
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,19 @@ from shardwise.config.schema import Config, schema_fields
 from shardwise.config.text import MOST_DEPTH, nest, read_settings, shortened
 from shardwise.errors import UserError, suggest
 
+MOST_KEYS = 2000  # in a file
+
 _NO_ACCUMULATION = " Set train.batch_size (examples per step) and compute.micro_tokens; accumulation follows from them."
-_ONE_PLACE = " DeepSpeed's and Accelerate's files are generated from strategy, offload, compute, train and optim."
-_HINTS = {"accum": _NO_ACCUMULATION, "per_device": _NO_ACCUMULATION, "deepspeed": _ONE_PLACE, "accelerate": _ONE_PLACE}
+_ONE_PLACE = (
+    " DeepSpeed's and Accelerate's files are generated. Tune them with strategy.deepspeed.* and strategy.fsdp.*, "
+    "or translate yours with `shardwise import FILE`."
+)
+_HINTS = {
+    **dict.fromkeys(("accum", "per_device"), _NO_ACCUMULATION),
+    **dict.fromkeys(("deepspeed", "accelerate"), _ONE_PLACE),
+    "hydra.": " Hydra only composes here. Use run.dir, cluster and --config-dir.",
+    "_target_": " Recipes build no objects.",
+}
 
 
 @cache
@@ -30,7 +40,7 @@ def validate(settings: Mapping[str, Any], sources: Mapping[str, Path]) -> Config
         return f"{sources[key]}: {problem}" if key in sources else problem
 
     # A heading with nothing under it sets nothing.
-    settings = {key: value for key, value in settings.items() if value is not None or not _keys_under(key)}
+    settings = {key: value for key, value in settings.items() if value is not None or not is_section(key)}
     unknown = (located(key, problem) for key in settings if (problem := _unknown(key)))
     if problems := list(islice(unknown, MOST_PROBLEMS)):
         raise UserError("\n".join(problems))
@@ -46,11 +56,27 @@ def read_config(path: Path) -> Config:
     return validate(settings, dict.fromkeys(settings, path))
 
 
-def check_no_overlap(settings: Mapping[str, Any], path: Path) -> None:
-    """A file gives a key as a whole or by its parts, such as `cluster.env` or `cluster.env.NAME`."""
-    for whole in (key for key in _known_keys() if settings.get(key) is not None):
-        if part := next((key for key in settings if key.startswith(f"{whole}.")), None):
-            raise UserError(f"{path}: {whole} is set twice, as a whole and by {part}. Keep one.")
+def check_shape(settings: Mapping[str, Any]) -> str | None:
+    """Why a file's dotted keys make no tree, if they do not."""
+    if len(settings) > MOST_KEYS:
+        return f"it has more than {MOST_KEYS:,} keys; settings need only a few."
+    for key in settings:
+        if problem := too_deep(key):
+            return problem
+        for whole in accumulate(key.split(".")[:-1], "{}.{}".format):
+            if settings.get(whole) is not None and not is_section(whole.removeprefix("sweep.")):
+                return f"{shortened(whole)} is set twice, as a whole and by {shortened(key)}. Keep one."
+    return None
+
+
+def too_deep(key: str) -> str | None:
+    if key.count(".") >= MOST_DEPTH:
+        return f"{shortened(key)} is nested more than {MOST_DEPTH} levels deep; settings need only a few."
+    return None
+
+
+def is_section(key: str) -> bool:
+    return bool(_keys_under(key))
 
 
 def _keys_under(section: str) -> list[str]:
@@ -58,15 +84,14 @@ def _keys_under(section: str) -> list[str]:
 
 
 def _unknown(key: str) -> str | None:
-    known = _known_keys()
-    if key.count(".") >= MOST_DEPTH:
-        return f"{shortened(key)} is nested more than {MOST_DEPTH} levels deep; settings need only a few."
-    key = shortened(key)
+    known, key = _known_keys(), shortened(key)
     if key in known or any(key.startswith(f"{mapping}.") for mapping in known):
         return None
     if inside := _keys_under(key):
         return f"{key} is a section, not a key. Set one of {', '.join(inside)}."
     hints = [hint for word, hint in _HINTS.items() if word in key]
+    if key.partition(".")[2] in known:
+        hints.append(f" Did you mean {key.partition('.')[2]}? A file in a folder needs `# @package _global_` for that.")
     hints += [f" Did you mean {other}?" for other in known if other.split(".")[-1] == key.split(".")[-1]]
     spelled = [other.removesuffix(".name") for other in known] + list(known)
     return f"{key} is not a known key.{(hints or [suggest(key, spelled)])[0]}"

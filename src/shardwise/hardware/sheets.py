@@ -27,7 +27,7 @@ _ARCHITECTURES = {
 @cache
 def shipped_sheets() -> dict[str, Hardware]:
     """The shipped GPU sheets."""
-    loaded = map(Hardware.model_validate, shipped_files("hardware"))
+    loaded = map(Hardware.model_validate, shipped_files("hardware").values())
     return {sheet.name: sheet for sheet in loaded if sheet.memory_gib}
 
 

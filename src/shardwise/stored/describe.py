@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from shardwise.config.groups import group_choices, shipped_files
+from shardwise.config.groups import read_facts, shipped_files
 from shardwise.config.schema.learning import Model
 from shardwise.errors import UnrunnableError
 from shardwise.spec.architecture import Architecture
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 PRESET_FOLDER = Path(__file__).with_name("presets")
 UNTRIED = "two processes on this machine could not try it"  # an obstacle that may be gone next time
 
+_SHAPES = PRESET_FOLDER / "shapes.yaml"
 _ADMISSION_SECONDS = 600
 _NO_PART_OF_THE_MODEL = ("dtype", "torch_dtype", "transformers_version", "_name_or_path")
 _TIE = "tie_word_embeddings"
@@ -86,7 +87,7 @@ def architecture_as_json(architecture: Architecture) -> str:
 
 def preset_settings() -> dict[str, dict[str, Any]]:
     """Each preset's config.json, as far as it decides the architecture."""
-    shapes = {name: file["shape"] for name, file in zip(group_choices("model"), shipped_files("model"), strict=True)}
+    shapes = read_facts(_SHAPES)
     return {name: {key: value for key, value in shape.items() if key != "base_model"} for name, shape in shapes.items()}
 
 
@@ -122,5 +123,5 @@ def _adapter() -> TypeAdapter[Architecture]:
 @cache
 def _presets() -> dict[str, str]:
     """By Hub id, for each preset's model and the base model that it was tuned from."""
-    files = zip(group_choices("model"), shipped_files("model"), strict=True)
-    return {name: preset for preset, file in files for name in (file["name"], file["shape"].get("base_model"))}
+    files, shapes = shipped_files("model"), read_facts(_SHAPES)
+    return {name: preset for preset in files for name in (files[preset]["name"], shapes[preset].get("base_model"))}

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 
 from shardwise.commands.status import run_status
 from shardwise.commands.stop import stop_holder, stop_jobs
-from shardwise.config.recipes import PATH_KEYS
+from shardwise.config.documents import PATH_KEYS
 from shardwise.config.schema.evaluation import LOSS
 from shardwise.errors import UserError
 from shardwise.files import typed_path, write_csv

@@ -4,7 +4,6 @@ from collections.abc import Hashable, Iterator, Mapping
 from functools import cache
 from typing import Any, Self
 
-import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
@@ -18,7 +17,7 @@ from shardwise.config.schema.learning import Method, Model, Optim, Train
 from shardwise.config.schema.objective import ObjectiveSettings
 from shardwise.config.schema.run import CheckpointSettings, Monitor, Run
 from shardwise.config.schema.types import Section
-from shardwise.config.text import flatten, nest
+from shardwise.config.text import dump_yaml, flatten, nest
 from shardwise.errors import UserError
 from shardwise.spec.layout import Layout
 from shardwise.spec.options import AIO, DEEPSPEED, FSDP
@@ -95,7 +94,7 @@ class Config(Section):
         return self.model_copy(update={name: getattr(self, name).model_copy(update=changes[name]) for name in changes})
 
     def to_yaml(self) -> str:
-        return yaml.safe_dump(self.model_dump(), sort_keys=False, allow_unicode=True)
+        return dump_yaml(self.model_dump())
 
 
 def schema_fields(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -105,6 +104,12 @@ def schema_fields(section: type[Section] = Config, prefix: str = "") -> Iterator
             yield from schema_fields(field.annotation, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", field
+
+
+@cache
+def default_settings() -> Mapping[str, Any]:
+    """By dotted key. The model's is in conf/config.yaml."""
+    return {key: field.default for key, field in schema_fields() if not field.is_required()}
 
 
 def is_entry(key: str) -> bool:

@@ -1,0 +1,135 @@
+"""What `import shardwise` offers: the commands, as functions of a recipe and overrides."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from shardwise.checkpoint.export import export as export_run
+from shardwise.commands.evaluate import Queued
+from shardwise.commands.evaluate import evaluate as evaluate_target
+from shardwise.commands.plan import Plan
+from shardwise.commands.plan import plan as make_plan
+from shardwise.commands.status import RunStatus, status
+from shardwise.commands.submit import Submitted
+from shardwise.commands.submit import submit as submit_config
+from shardwise.commands.train import train as train_config
+from shardwise.config import compose
+from shardwise.config.mappings import as_overrides, recipe_of
+from shardwise.config.recipes import Recipe, read_recipe
+from shardwise.config.sweep import compose_sweep
+from shardwise.errors import UserError
+from shardwise.evaluation.scores import Comparison
+from shardwise.sweep.results import SweepStatus
+from shardwise.sweep.start import sweep as run_sweep
+
+__all__ = [
+    "Comparison",
+    "Plan",
+    "Queued",
+    "RunStatus",
+    "Submitted",
+    "SweepStatus",
+    "evaluate",
+    "export",
+    "plan",
+    "status",
+    "submit",
+    "sweep",
+    "train",
+]
+
+PathLike = str | os.PathLike[str]
+Settings = Mapping[Any, Any]  # a DictConfig is one
+RecipeLike = PathLike | Settings | None
+Overrides = Settings | Sequence[str]
+ConfigDir = PathLike | Sequence[PathLike]
+
+
+def train(
+    recipe: RecipeLike = None,
+    overrides: Overrides = (),
+    *,
+    dry_run: bool = False,
+    fresh: bool = False,
+    config_dir: ConfigDir = (),
+) -> RunStatus:
+    """Trains on this machine, or continues the run, and returns when it has finished or stopped."""
+    return train_config(compose(_read(recipe, config_dir), as_overrides(overrides)), dry_run=dry_run, fresh=fresh)
+
+
+def submit(
+    recipe: RecipeLike = None,
+    overrides: Overrides = (),
+    *,
+    dry_run: bool = False,
+    fresh: bool = False,
+    config_dir: ConfigDir = (),
+) -> Submitted:
+    """Returns once the SLURM job is queued."""
+    return submit_config(compose(_read(recipe, config_dir), as_overrides(overrides)), dry_run=dry_run, fresh=fresh)
+
+
+def plan(recipe: RecipeLike = None, overrides: Overrides = (), *, config_dir: ConfigDir = ()) -> Plan:
+    """Predicts what fits, and how fast."""
+    return make_plan(_read(recipe, config_dir), as_overrides(overrides))
+
+
+def sweep(
+    recipe: RecipeLike = None,
+    overrides: Overrides = (),
+    *,
+    submit: bool = False,
+    dry_run: bool = False,
+    fresh: bool = False,
+    config_dir: ConfigDir = (),
+) -> SweepStatus:
+    """Returns the ranking when the trials have ended; with `submit`, when they are queued."""
+    spec = compose_sweep(_read(recipe, config_dir), as_overrides(overrides, for_a_sweep=True))
+    return run_sweep(spec, submit=submit, dry_run=dry_run, fresh=fresh)
+
+
+def evaluate(
+    target: PathLike | Settings,
+    overrides: Overrides = (),
+    *,
+    step: int | None = None,
+    best: bool = False,
+    submit: bool = False,
+    config_dir: ConfigDir = (),
+) -> Comparison | Queued:
+    """Scores a run beside its base, or a model; with `submit`, queues that."""
+    named, typed = _folder(target, config_dir), as_overrides(overrides)
+    return evaluate_target(named, typed, step=step, best=best, submit=submit, config_dirs=_listed(config_dir))
+
+
+def export(
+    run: PathLike | Settings,
+    *,
+    merge: bool = False,
+    step: int | None = None,
+    best: bool = False,
+    output: PathLike | None = None,
+    dtype: Literal["bf16", "fp16", "fp32"] | None = None,
+    config_dir: ConfigDir = (),
+) -> Path:
+    """Builds a Hugging Face folder from a checkpoint, and returns its path."""
+    if dtype not in (None, "bf16", "fp16", "fp32"):
+        raise UserError(f"dtype={dtype} is not known. Choose from bf16, fp16, fp32.")
+    folder = None if output is None else Path(output)
+    return export_run(_folder(run, config_dir), merge=merge, step=step, best=best, output=folder, dtype=dtype)
+
+
+def _read(recipe: RecipeLike, config_dir: ConfigDir) -> Recipe:
+    if isinstance(recipe, Mapping):
+        return recipe_of(recipe, _listed(config_dir))
+    return read_recipe(None if recipe is None else os.fspath(recipe), _listed(config_dir))
+
+
+def _folder(run: PathLike | Settings, config_dir: ConfigDir) -> str:
+    """Settings name the run that `train` makes of them."""
+    return str(compose(_read(run, config_dir)).run.dir) if isinstance(run, Mapping) else os.fspath(run)
+
+
+def _listed(config_dir: ConfigDir) -> Sequence[PathLike]:
+    return [config_dir] if isinstance(config_dir, str | os.PathLike) else config_dir
