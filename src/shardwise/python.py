@@ -8,8 +8,10 @@ from typing import Any, Literal
 from shardwise.checkpoint.export import export as export_run
 from shardwise.commands.evaluate import Queued
 from shardwise.commands.evaluate import evaluate as evaluate_target
+from shardwise.commands.launch import launch as launch_script
 from shardwise.commands.plan import Plan
 from shardwise.commands.plan import plan as make_plan
+from shardwise.commands.script_settings import compose_script, compose_script_sweep, user_script
 from shardwise.commands.status import RunStatus, status
 from shardwise.commands.submit import Submitted
 from shardwise.commands.submit import submit as submit_config
@@ -21,6 +23,7 @@ from shardwise.config.sweep import compose_sweep
 from shardwise.errors import UserError
 from shardwise.evaluation.scores import Comparison
 from shardwise.sweep.results import SweepStatus
+from shardwise.sweep.scripts import sweep_script
 from shardwise.sweep.start import sweep as run_sweep
 
 __all__ = [
@@ -32,6 +35,7 @@ __all__ = [
     "SweepStatus",
     "evaluate",
     "export",
+    "launch",
     "plan",
     "status",
     "submit",
@@ -118,6 +122,25 @@ def export(
         raise UserError(f"dtype={dtype} is not known. Choose from bf16, fp16, fp32.")
     folder = None if output is None else Path(output)
     return export_run(_folder(run, config_dir), merge=merge, step=step, best=best, output=folder, dtype=dtype)
+
+
+def launch(
+    script: PathLike,
+    recipe: RecipeLike = None,
+    overrides: Overrides = (),
+    *,
+    arguments: Sequence[object] = (),
+    multirun: bool = False,
+    submit: bool = False,
+    dry_run: bool = False,
+    fresh: bool = False,
+    config_dir: ConfigDir = (),
+) -> RunStatus | SweepStatus:
+    """Runs your own script, or with `multirun` a sweep of it, and returns when it has ended or is queued."""
+    own, read, typed = user_script(script, arguments), _read(recipe, config_dir), as_overrides(overrides, multirun)
+    if multirun:
+        return sweep_script(own, compose_script_sweep(own, read, typed), submit=submit, dry_run=dry_run, fresh=fresh)
+    return launch_script(own, compose_script(own, read, typed), submit=submit, dry_run=dry_run, fresh=fresh)
 
 
 def _read(recipe: RecipeLike, config_dir: ConfigDir) -> Recipe:

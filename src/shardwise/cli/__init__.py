@@ -5,6 +5,7 @@ import io
 import logging
 import sys
 from contextlib import suppress
+from typing import Annotated
 
 import typer
 
@@ -32,6 +33,21 @@ for command in (train, submit, sweep, plan, data, status, stop, evaluate, report
     app.command()(command)
 app.command(cls=LaunchCommand)(launch)
 app.command("import")(import_config)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"shardwise {version('shardwise')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 class _PrintToStderr(logging.Handler):

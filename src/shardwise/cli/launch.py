@@ -7,7 +7,18 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from shardwise.cli.common import DryRun, Fresh, Settings, err, exit_when_interrupted, out, split_settings
+from shardwise.cli.common import (
+    Cfg,
+    ConfigDirs,
+    DryRun,
+    Fresh,
+    Settings,
+    err,
+    exit_when_interrupted,
+    exit_with_recipe,
+    out,
+    read_settings,
+)
 from shardwise.cli.summaries import print_outcome, print_started_sweep
 from shardwise.errors import UserError
 
@@ -40,20 +51,26 @@ def launch(
     multirun: Annotated[
         bool, typer.Option("--multirun", "-m", help="Run it for each of the values written a,b.")
     ] = False,
+    config_dirs: ConfigDirs = None,
+    cfg: Cfg = False,
 ) -> None:
     """Run your own script with a strategy, an offload and a cluster."""
-    from shardwise.commands.script_settings import compose_script, compose_script_sweep, user_script
+    from shardwise.commands.script_settings import compose_script, compose_script_sweep, heeded_settings, user_script
 
     own = user_script(script, context.meta[_ARGUMENTS])
     if multirun:
-        spec = compose_script_sweep(own, *split_settings(settings))
+        spec = compose_script_sweep(own, *read_settings(settings, config_dirs, cfg))
+        if cfg:
+            exit_with_recipe(heeded_settings(spec.shared_settings()), spec.varied)
 
         from shardwise.sweep.scripts import sweep_script
 
         with exit_when_interrupted():
             print_started_sweep(spec, sweep_script(own, spec, submit=submit, dry_run=dry_run, fresh=fresh), dry_run)
         return
-    config = compose_script(own, *split_settings(settings))
+    config = compose_script(own, *read_settings(settings, config_dirs, cfg))
+    if cfg:
+        exit_with_recipe(heeded_settings(config.settings()))
 
     from shardwise.commands import launch as api
 

@@ -21,7 +21,7 @@ from shardwise.cli.common import (
     read_settings,
 )
 from shardwise.cli.completion import complete_recipe
-from shardwise.cli.summaries import print_outcome, print_sweep
+from shardwise.cli.summaries import print_outcome, print_started_sweep
 from shardwise.units import format_clock
 
 if TYPE_CHECKING:
@@ -134,20 +134,7 @@ def sweep(
 
     with exit_when_interrupted():
         result = api.sweep(spec, submit=submit, dry_run=dry_run, fresh=fresh)
-    if result.job_ids:
-        for job_id in result.job_ids:
-            out.print(f"Submitted job array {job_id}")
-        err.print(f"Follow it with: {shlex.join(['shardwise', 'status', str(result.dir)])}")
-    elif result.scripts:
-        err.print("Nothing was submitted. This submits it:")
-        for script in result.scripts:
-            out.print(shlex.join(["sbatch", str(script)]))
-    else:
-        print_sweep(result)
-        if dry_run:
-            err.print("Nothing was started.")
-        elif {trial.name for trial in spec.trials} & {t.dir.name for t in result.trials if t.state == "failed"}:
-            raise typer.Exit(1)
+    print_started_sweep(spec, result, dry_run)
 
 
 def recipes(

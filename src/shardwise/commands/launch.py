@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import yaml
-
 from shardwise.commands.pipeline import unrunnable
 from shardwise.commands.preflight import check_devices, check_for_a_script
 from shardwise.commands.preview import preview_folder, write_starter
@@ -24,7 +22,7 @@ from shardwise.commands.status import RunStatus, run_status
 from shardwise.commands.submit import ask_slurm, queue_jobs
 from shardwise.commands.train import follow
 from shardwise.config import Config
-from shardwise.config.text import nest
+from shardwise.config.text import dump_yaml, nest
 from shardwise.errors import UserError
 from shardwise.files import digest, write_atomically
 from shardwise.launchers.local import LocalLaunch
@@ -68,7 +66,7 @@ class PreparedScript:
             check_devices(placed, only_warn=dry_run)
             config = settled(placed)
             check_for_a_script(config, starts_here=not (submit or dry_run or allocation_command(config, folder)))
-        visible = {key: value for key, value in heeded_settings(config).items() if key.startswith(_VISIBLE)}
+        visible = {key: value for key, value in heeded_settings(config.settings()).items() if key.startswith(_VISIBLE)}
         command = json.dumps([script.arguments, visible], sort_keys=True).encode()
         fingerprints = {"script": digest([Path(script.path)]), "command": hashlib.sha256(command).hexdigest()[:16]}
         finished = earlier.state == "finished" and earlier.fingerprints == fingerprints
@@ -105,8 +103,8 @@ class PreparedScript:
         with held_record(folder) as record:
             launches = folder.state().launches if folder.exists() else []
             record.prepared(RunState(user_script=self.script, fingerprints=self.fingerprints, launches=launches))
-            settings = nest(heeded_settings(self.config))
-            write_atomically(folder.config_file, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+            settings = nest(heeded_settings(self.config.settings()))
+            write_atomically(folder.config_file, dump_yaml(settings))
             write_launch_files(self.program(record))
             folder.stop_file.unlink(missing_ok=True)
             starter = folder.launch / "run.sh"

@@ -5,13 +5,14 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from shardwise.config import Config
-from shardwise.config.compose import compose_settings, parse_overrides
-from shardwise.config.recipes import read_recipe
+from shardwise.config.compose import compose_one
+from shardwise.config.overrides import DELETE, parse_overrides
+from shardwise.config.recipes import SWEEP, Recipe, Typed
 from shardwise.config.schema.types import path_problem
 from shardwise.config.sweep import Sweep, Trial, compose_sweep
 from shardwise.config.text import flatten, is_text, nest, shortened
@@ -30,6 +31,7 @@ _HEEDED = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
+_NO_MODEL = [f"{key}={value}" for key, value in NO_MODEL.items()]
 _FOR_A_SCRIPT = (
     "A script takes strategy, offload, cluster, hardware, compute.precision, parallel.shard_group and run.dir. "
     "Its own arguments go after `--`."
@@ -51,47 +53,48 @@ def user_script(script: str | os.PathLike[str], arguments: Iterable[object] = ()
     return UserScript(path=str(path), arguments=words, cwd=str(Path.cwd()))
 
 
-def compose_script(script: UserScript, recipe: str | None, overrides: Sequence[str]) -> Config:
-    composed = _composed(script, recipe, overrides, is_sweep=False)
-    assert isinstance(composed, Config)
-    return composed
+def compose_script(script: UserScript, recipe: Recipe, overrides: Sequence[str]) -> Config:
+    """Rules across keys are left for later, when the strategy is settled."""
+    recipe, typed = _for_a_script(recipe, overrides)
+    if option := next((key for key in typed if key.startswith(SWEEP)), None):
+        raise UserError(f"{option} is for a sweep. Add -m.")
+    config, given = compose_one(recipe, [*overrides, *_NO_MODEL]), _given(recipe, typed)
+    _name_left_out(recipe, [*given, *["sweep"] * bool(recipe.sweep(typed))], typed)
+    return _heeded(config, Path(str(config.run.dir)) if "run.dir" in given else _default_folder(script))
 
 
-def compose_script_sweep(script: UserScript, recipe: str | None, overrides: Sequence[str]) -> Sweep:
-    composed = _composed(script, recipe, overrides, is_sweep=True)
-    assert isinstance(composed, Sweep)
-    return composed
+def compose_script_sweep(script: UserScript, recipe: Recipe, overrides: Sequence[str]) -> Sweep:
+    recipe, typed = _for_a_script(recipe, overrides)
+    if "halving" in recipe.sweep({key: None for key in typed if key.startswith(DELETE)}):
+        _refuse(["sweep.halving"])
+    spec = compose_sweep(recipe, [*overrides, *_NO_MODEL])
+    varied = sorted(spec.trials[0].overrides)
+    _refuse(varied)
+    given = _given(recipe, typed | spec.trials[0].overrides)
+    _name_left_out(recipe, given, typed)
+    folder = spec.dir if "run.dir" in given else _default_folder(script, varied)
+    trials = [Trial(trial.overrides, _heeded(trial.config, folder / trial.name)) for trial in spec.trials]
+    return replace(spec, dir=folder, trials=trials)
 
 
-def heeded_settings(config: Config) -> dict[str, object]:
-    return {key: value for key, value in config.settings().items() if _HEEDED.fullmatch(key)}
+def heeded_settings(settings: Mapping[str, object]) -> dict[str, object]:
+    return {key: value for key, value in settings.items() if _HEEDED.fullmatch(key)}
 
 
-def _composed(script: UserScript, recipe: str | None, overrides: Sequence[str], is_sweep: bool) -> Config | Sweep:
-    """The one use of composition. Rules across keys are left for later, when the keys that do not apply are gone."""
-    read, typed = read_recipe(recipe), parse_overrides(overrides)
+def _for_a_script(recipe: Recipe, overrides: Sequence[str]) -> tuple[Recipe, dict[str, str | None]]:
+    typed = parse_overrides(overrides)
     # A key of no known section is left to composition, which names the nearest.
     _refuse(key for key in typed if key.split(".")[0] in Config.model_fields or key == "sweep.halving")
-    if not is_sweep and (option := next((key for key in typed if key.startswith("sweep.")), None)):
-        raise UserError(f"{option} is for a sweep. Add -m.")
-    left_out = [key for key, value in read.settings.items() if value is not None and not _HEEDED.fullmatch(key)]
-    is_named = (read.settings | typed).get("run.dir") is not None
-    composed: Config | Sweep
-    if is_sweep:
-        spec = compose_sweep(recipe, overrides)
-        varied = sorted(spec.trials[0].overrides)
-        _refuse([*varied, *["sweep.halving"] * bool(spec.halving)])
-        folder = spec.dir if is_named else _default_folder(script, varied)
-        trials = [Trial(trial.overrides, _heeded(trial.config, folder / trial.name)) for trial in spec.trials]
-        composed = replace(spec, dir=folder, trials=trials)
-    else:
-        kept = {key: value for key, value in read.settings.items() if key not in left_out}
-        config = compose_settings(replace(read, settings=kept), typed)
-        composed = _heeded(config, Path(str(config.run.dir)) if is_named else _default_folder(script))
-        left_out += ["sweep"] if read.sweep else []
-    if left_out:
-        log.warning("These settings of %s do not apply to a script, and are left out: %s.", recipe, ", ".join(left_out))
-    return composed
+    return replace(recipe, heeded=_HEEDED), typed
+
+
+def _name_left_out(recipe: Recipe, keys: Iterable[str], typed: Typed) -> None:
+    if left_out := ", ".join(key for key in keys if key not in typed and not _HEEDED.fullmatch(key)):
+        log.warning("These settings of %s do not apply to a script, and are left out: %s.", recipe.typed_as, left_out)
+
+
+def _given(recipe: Recipe, typed: Typed) -> list[str]:
+    return [key for key, setting in recipe.written(typed).items() if setting.value is not None]
 
 
 def _refuse(keys: Iterable[str]) -> None:
@@ -101,9 +104,7 @@ def _refuse(keys: Iterable[str]) -> None:
 
 def _heeded(config: Config, folder: Path) -> Config:
     """A job starts again only on request, since a script that does not resume would begin anew each time."""
-    given = {
-        key: value for key, value in flatten(config.model_dump(exclude_unset=True)).items() if _HEEDED.fullmatch(key)
-    }
+    given = heeded_settings(flatten(config.model_dump(exclude_unset=True)))
     return Config.model_validate(nest(NO_MODEL | {"cluster.max_requeues": 0} | given)).replace({"run.dir": str(folder)})
 
 
