@@ -91,7 +91,8 @@ def compose_sweep(recipe: Recipe | str | None = None, overrides: Sequence[str] =
 def _split(recipe: Recipe, overrides: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """What all trials share, the values of what varies, and the sweep's own options."""
     fixed: dict[str, Any] = {}
-    varied, first, options = {}, {}, {}
+    first: dict[str, Any] = {}  # enough to compose the recipe, whose files may depend on what varies
+    varied, options = {}, {}
     for key, value in dict(map(split_override, overrides)).items():
         is_single = key == "run.dir" or key.startswith((DELETE, SWEEP))
         axis = [value] if is_single else parse_axis(key, value, recipe.search)
