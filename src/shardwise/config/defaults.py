@@ -173,7 +173,7 @@ class _Files(ConfigRepository):
     def _base(self, name: str, node: _Node) -> str:
         """The alias of a file that another builds on. It is looked for beside that one first."""
         document = node.document
-        name = interpolate(["defaults"], {"defaults": Setting(name, document)}, {})["defaults"]
+        name = str(interpolate(["defaults"], {"defaults": Setting(name, document)}, {})["defaults"])
         is_path = name.startswith((".", "~")) or (name.startswith("/") and name.endswith(SUFFIXES))
         folder, slash, stem = ("", "", os.path.expanduser(name)) if is_path else name.rpartition("/")  # noqa: PTH111
         group = _from_the_top(folder + slash, document.group)
