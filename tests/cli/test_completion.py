@@ -26,6 +26,7 @@ def script():
         ("plan compute.comp", "compute.compile= compute.compile=auto compute.compile=true compute.compile=false"),
         ("plan method =", "full lora qlora"),
         ("plan strategy = fsdp_h", "fsdp_hybrid_shard"),
+        ("train offload.aio.single_submit =", "true false"),
         ("train data.path = mi", ""),
         ("train --config-dir lab ni", "nightly"),
         ("recipes --config-dir lab ni", "nightly"),

@@ -50,8 +50,10 @@ def _search_path(context: typer.Context) -> "SearchPath":
 def _values_by_key(search: "SearchPath") -> dict[str, list[str]]:
     from shardwise.config.schema import schema_fields
     from shardwise.config.schema.run import TRACKERS
+    from shardwise.spec.options import OPTIONS
 
     values = {key: list(_choices(field.annotation)) for key, field in schema_fields()}
+    values |= {key: [] if option.numbers else ["true", "false"] for key, option in OPTIONS.items()}
     groups = {group: list(search.files(group)) for group in search.groups()}
     return groups | values | {"monitor.trackers": list(TRACKERS)}
 

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-import shardwise
 from shardwise.commands.inputs import data_files
 from shardwise.config import Config
 from shardwise.run.state import installed_versions
@@ -29,7 +28,7 @@ def changed_sources(submission: Submission) -> list[str]:
 
 @cache
 def _code() -> dict[str, str]:
-    source = b"".join(path.read_bytes() for path in sorted(Path(shardwise.__file__).parent.rglob("*.py")))
+    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
     versions = installed_versions()
     return versions | {"shardwise": f"{versions['shardwise']}+{hashlib.sha256(source).hexdigest()[:8]}"}
 

@@ -20,7 +20,6 @@ from shardwise.config.stages import stage_settings
 from shardwise.config.text import shortened
 from shardwise.config.validate import validate
 from shardwise.errors import UserError
-from shardwise.spec.tables import TABLES
 
 log = logging.getLogger(__name__)
 
@@ -77,8 +76,7 @@ def _settled(recipe: Recipe, settings: Mapping[str, Setting], values: Mapping[st
     if inherited := stage_settings(config, given):
         given |= inherited
         config = validate({**values, **given}, sources)
-    if config.model.new_tokens and config.method.adapters:  # their rows would stay as they start
-        config = config.replace({"method.targets": [*config.method.targets, *TABLES]})
+    config = config.with_trained_tables()
     if "optim.lr" not in given:
         config = config.replace({"optim.lr": config.objective.spec.learning_rates[config.method.adapters]})
     if config.run.dir is None:

@@ -122,6 +122,10 @@ def dump_yaml(value: Any) -> str:
 
 def read_settings(path: Path, limited: bool = True) -> dict[str, Any]:
     """A YAML file of settings, by dotted key. One that Shardwise wrote is not `limited` in size."""
+    return set_once(_leaves(read_tree(path, limited)), path)
+
+
+def read_tree(path: Path, limited: bool = True) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             text = file.read(MOST_BYTES + 1 if limited else -1)
@@ -147,7 +151,7 @@ def read_settings(path: Path, limited: bool = True) -> dict[str, Any]:
         return {}
     if not isinstance(settings, dict):
         raise UserError(f"{path} must hold settings as `key: value` lines, such as `strategy: zero3`.")
-    return set_once(_leaves(settings), path)
+    return settings
 
 
 def set_once(settings: Iterable[tuple[str, Any]], path: Path, section: str = "") -> dict[str, Any]:

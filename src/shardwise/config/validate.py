@@ -12,17 +12,18 @@ from shardwise.config.problems import MOST_PROBLEMS, explain
 from shardwise.config.schema import Config, schema_fields
 from shardwise.config.text import MOST_DEPTH, nest, read_settings, shortened
 from shardwise.errors import UserError, suggest
+from shardwise.spec.options import AIO, DEEPSPEED, FSDP
 
 MOST_KEYS = 2000  # in a file
 
 _NO_ACCUMULATION = " Set train.batch_size (examples per step) and compute.micro_tokens; accumulation follows from them."
-_ONE_PLACE = (
-    " DeepSpeed's and Accelerate's files are generated. Tune them with strategy.deepspeed.* and strategy.fsdp.*, "
-    "or translate yours with `shardwise import FILE`."
-)
+_OWN_OPTIONS = " The engines' files are generated. Set options under {}, or `shardwise import` your file."
 _HINTS = {
     **dict.fromkeys(("accum", "per_device"), _NO_ACCUMULATION),
-    **dict.fromkeys(("deepspeed", "accelerate"), _ONE_PLACE),
+    **dict.fromkeys(("deepspeed", "zero_optimization"), _OWN_OPTIONS.format(DEEPSPEED)),
+    "fsdp": _OWN_OPTIONS.format(FSDP),
+    "aio.": _OWN_OPTIONS.format(AIO),
+    "accelerate": " Accelerate's config is generated. `shardwise import` translates yours.",
     "hydra.": " Hydra only composes here. Use run.dir, cluster and --config-dir.",
     "_target_": " Recipes build no objects.",
 }

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import yaml
 
-from shardwise.config.text import MOST_BYTES, parse_yaml, read_settings, shortened
+from shardwise.config.text import MOST_BYTES, parse_yaml, read_tree, shortened
 from shardwise.errors import UserError
 from shardwise.files import typed_path
 
@@ -141,16 +141,11 @@ class Keys(dict[str, Key]):
 
 def read_keys(path: Path) -> Keys:
     keys = Keys()
-    for name, value in _leaves(_read_json(path) if path.suffix.lower() == ".json" else _read_yaml(path)):
+    for name, value in _leaves(_read_json(path) if path.suffix.lower() == ".json" else read_tree(path)):
         if name in keys:
             raise keys[name].error("is set twice. Keep one.")
         keys[name] = Key(path, name, value)
     return keys
-
-
-def _read_yaml(path: Path) -> dict[str, Any]:
-    """`read_settings` says what is wrong with a file, but leaves out its empty mappings."""
-    return parse_yaml(path.read_bytes()) if read_settings(path) else {}
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """A draft as a recipe, with its account in comments, and as a few lines for the terminal."""
 
-import re
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -8,13 +7,13 @@ from typing import Any
 
 import yaml
 
-from shardwise.config.text import shortened
+from shardwise.config.interpolation import escaped
+from shardwise.config.text import as_text, shortened
 from shardwise.importers.draft import Draft, Setting
 from shardwise.importers.keys import Fate, Key
 
 _WIDTH = 120
 _UNKNOWN = "not known here, so whatever it did is not done"
-_NOT_INTERPOLATED = ("data.system", "cluster.env.")
 
 
 class _TextDumper(yaml.SafeDumper):
@@ -79,7 +78,7 @@ def _section(title: str, items: list[str]) -> list[str]:
 
 
 def _setting(draft: Draft, name: str, setting: Setting) -> Iterator[str]:
-    value = _as_text(setting.value, escapes=not name.startswith(_NOT_INTERPOLATED))
+    value = escaped(name, as_text(setting.value))
     origin = "; ".join(filter(None, [_names(draft, setting.keys), setting.note]))
     line = f"{_flow(name)}: {_flow(value)}"
     if len(line) + len(origin) + 4 <= _WIDTH:
@@ -87,17 +86,6 @@ def _setting(draft: Draft, name: str, setting: Setting) -> Iterator[str]:
         return
     yield from _comment(origin)
     yield from [f"{_flow(name)}:", *(f"  - {_flow(item)}" for item in value)] if isinstance(value, list) else [line]
-
-
-def _as_text(value: Any, escapes: bool) -> Any:
-    if isinstance(value, list):
-        return [_as_text(item, escapes) for item in value]
-    if isinstance(value, dict):
-        return {name: _as_text(item, escapes) for name, item in value.items()}
-    if value is None:
-        return None
-    # Backslashes mean something only before a `${`.
-    return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", str(value)) if escapes else str(value)
 
 
 def _flow(value: Any) -> str:

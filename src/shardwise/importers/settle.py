@@ -1,12 +1,13 @@
 """A draft keeps what works together, and is then composed as any recipe is."""
 
 import os
-import tempfile
-from pathlib import Path
 
 from shardwise.config import Config, compose
+from shardwise.config.documents import Document
+from shardwise.config.recipes import Recipe
 from shardwise.config.rules import conflict
 from shardwise.config.schema import is_entry, schema_fields
+from shardwise.config.text import flatten, parse_yaml
 from shardwise.errors import UserError
 from shardwise.files import typed_path
 from shardwise.importers.draft import Draft
@@ -28,13 +29,11 @@ def settle(draft: Draft) -> None:
 
 
 def _compose(draft: Draft) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "recipe.yaml")
-        path.write_text(recipe_text(draft), encoding="utf-8")
-        try:
-            compose(str(path))
-        except UserError as error:
-            draft.edits.append(str(error).replace(f"{path}: ", ""))
+    """From its text, which is what the user will give."""
+    try:
+        compose(Recipe(document=Document.of(flatten(parse_yaml(recipe_text(draft)) or {}))))
+    except UserError as error:
+        draft.edits.append(str(error))
 
 
 def _drop_the_idle(draft: Draft) -> None:

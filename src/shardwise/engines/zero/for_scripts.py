@@ -3,7 +3,7 @@
 from typing import Any
 
 from shardwise.config import Config
-from shardwise.engines.zero.settings import _offload, with_options
+from shardwise.engines.zero.settings import offload_settings, with_options
 from shardwise.spec.layout import Layout
 from shardwise.spec.tables import STRATEGIES, ZERO_BUCKET, ZERO_SUB_GROUP, ZERO_SWAP_BUFFERS
 
@@ -11,7 +11,11 @@ from shardwise.spec.tables import STRATEGIES, ZERO_BUCKET, ZERO_SUB_GROUP, ZERO_
 def script_settings(config: Config) -> dict[str, Any]:
     stage, precision = STRATEGIES[config.strategy.name].stage, config.compute.precision
     # `auto` sizes would need a model with `config.hidden_size`, and DeepSpeed's own bucket takes 2 GB.
-    zero = {"stage": stage, "reduce_bucket_size": ZERO_BUCKET, **_offload(config, Layout(offload=config.offload.name))}
+    zero = {
+        "stage": stage,
+        "reduce_bucket_size": ZERO_BUCKET,
+        **offload_settings(config, Layout(offload=config.offload.name)),
+    }
     if stage == 3:  # without the first, a script cannot save its model whole
         zero |= {"stage3_gather_16bit_weights_on_model_save": True, "sub_group_size": ZERO_SUB_GROUP}
     if config.offload.name == "nvme":

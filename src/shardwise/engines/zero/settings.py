@@ -20,7 +20,7 @@ def swap_folder(config: Config) -> Path | None:
 
 
 def deepspeed_settings(config: Config, layout: Layout, model: Architecture) -> dict[str, Any]:
-    zero = {"stage": layout.strategy.stage, **flatten(_offload(config, layout))}
+    zero = {"stage": layout.strategy.stage, **flatten(offload_settings(config, layout))}
     settings = {
         # The loop scales the loss and says when a step ends, so DeepSpeed has nothing to count or divide.
         "train_micro_batch_size_per_gpu": 1,
@@ -48,7 +48,7 @@ def _precision(layout: Layout) -> dict[str, Any]:
     return settings
 
 
-def _offload(config: Config, layout: Layout) -> dict[str, Any]:
+def offload_settings(config: Config, layout: Layout) -> dict[str, Any]:
     if not layout.offloads:
         return {}
     place: dict[str, Any] = {"device": "cpu", "pin_memory": not config.hardware.is_cpu}
