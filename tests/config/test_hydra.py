@@ -217,6 +217,8 @@ def test_a_sweep_is_inherited_and_resolved_for_each_trial(monkeypatch):
     assert compose_sweep("mine.yaml", ["~sweep.optim.lr", "method.rank=4,8"]).dir == sweep.dir
     write(again=printed("sweep", "mine.yaml", "~sweep.optim.lr", "--cfg", "job"))
     assert compose_sweep("again.yaml").trials == sweep.trials
+    shown = yaml.safe_load(printed("sweep", "method=lora,qlora", "method.rank=4", "--cfg"))
+    assert (shown["method"]["rank"], shown["sweep"]) == (4, {"method": "lora,qlora"})
     monkeypatch.setenv("SCRATCH", "/other")
     assert compose_sweep("mine.yaml", ["~sweep.optim.lr"]).dir != sweep.dir
     with pytest.raises(UserError, match="cannot refer to a key that varies"):
@@ -270,6 +272,8 @@ REFUSED = {
     "a missing value": ("data.path: ???", "", {}, r"mine.yaml: data.path is \?\?\?"),
     "a missing choice": ("defaults: [{model: '???'}]", "", {}, "must be given: model=VALUE"),
     "an unused variable": ("root: /x", "", {}, "mine.yaml: root is not a known key"),
+    "one that only text names": ("to: French\ndata.system: In ${to}", "", {}, "mine.yaml: to is not a known key"),
+    "a misspelt one": ("paths: {runs: a}\nrun.dir: ${paths.runs}", "paths.run=b", {}, "paths.run is not a known key"),
     "an added one": ("", "+train.stepz=1", {}, "Did you mean train.steps"),
     "nothing to delete": ("", "~train.steps", {}, "nothing to delete"),
     "no choice to delete": ("", "~strategy", {}, "nothing to delete"),

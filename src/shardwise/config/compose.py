@@ -11,7 +11,7 @@ from typing import Any
 from shardwise.config.axes import is_sweep
 from shardwise.config.documents import Setting
 from shardwise.config.groups import GROUPS
-from shardwise.config.interpolation import interpolate, is_interpolated, is_missing, references
+from shardwise.config.interpolation import interpolate, is_missing, references
 from shardwise.config.overrides import parse_overrides, split_override
 from shardwise.config.recipes import Recipe, Typed, as_recipe
 from shardwise.config.rules import check_rules
@@ -61,7 +61,7 @@ def compose_settings(recipe: Recipe, typed: Typed) -> Config:
         name = missing[0].removesuffix(".name")
         raise recipe.document.error(f"{name} is ???, so it must be given: {name}=VALUE.")
     config = _settled(recipe, settings, interpolate(keys, settings, default_settings()))
-    if references(settings[key].value for key in settings if is_interpolated(key, settings[key])):
+    if references(settings.items()):
         # Some defaults follow from other keys, as those of optim.lr and run.dir do.
         config = _settled(recipe, settings, interpolate(keys, settings, config.settings()))
     return config

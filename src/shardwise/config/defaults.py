@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 from typing import Any, cast
 
@@ -55,28 +56,32 @@ def compose_files(
     except _REFUSALS as error:
         problem = _ALIAS.sub(lambda alias: str(files.aliases[int(alias[1])].document.path), str(error).replace("'", ""))
         raise recipe.error(f"defaults: {shortened(' '.join(problem.split()))}") from None
-    order = [(files.documents[str(entry.config_path)], entry.package) for entry in entries]
-    result = files.result
-    result.settings = _merged(order, defaulted=set(GROUPS) - result.choices.keys())
-    result.own = _merged([(document, package) for document, package in order if document.group not in GROUPS], set())
-    _check_choices_hold(result, [document for document, _ in order])
+    result, order = files.result, [files.documents[str(entry.config_path)] for entry in entries]
+    defaulted = set(GROUPS) - result.choices.keys()
+    written = [
+        (f"{entry.package}.{name}".lstrip("."), Setting(value, document, document.group in defaulted))
+        for entry, document in zip(entries, order, strict=True)
+        for name, value in document.values.items()
+    ]
+    result.settings = _merged(written)
+    result.own = _merged([(key, setting) for key, setting in written if setting.document.group not in GROUPS])
+    result.references |= references(written)
+    _check_choices_hold(result, order)
     return result
 
 
-def _merged(order: list[tuple[Document, str | None]], defaulted: set[str]) -> dict[str, Setting]:
+def _merged(written: list[tuple[str, Setting]]) -> dict[str, Setting]:
     """OmegaConf sees each value's number and not the value, which so stays text and keeps its file."""
-    settings: list[Setting] = []
     layers: list[dict[str, int]] = []
-    for document, package in order:
-        layer = {}
-        for name, value in document.values.items():
-            key, setting = f"{package}.{name}".lstrip("."), Setting(value, document, document.group in defaulted)
-            if not (is_missing(key, setting) and any(key in earlier for earlier in layers)):
-                layer[key] = len(settings)
-                settings.append(setting)
-        layers.append(layer)
-    merged = OmegaConf.to_container(OmegaConf.merge({}, *(nest(layer) for layer in layers if layer)))
-    return {key: settings[number] for key, number in flatten(cast(dict, merged)).items()}
+    for _, of_a_file in groupby(enumerate(written), lambda each: each[1][1].document):
+        numbers = {
+            key: number
+            for number, (key, setting) in of_a_file
+            if not (is_missing(key, setting) and any(key in earlier for earlier in layers))
+        }
+        layers.append(numbers)
+    merged = OmegaConf.to_container(OmegaConf.merge({}, *map(nest, layers)))
+    return {key: written[number][1] for key, number in flatten(cast(dict, merged)).items()}
 
 
 def _check_choices_hold(result: Composition, order: list[Document]) -> None:
@@ -203,7 +208,7 @@ class _Files(ConfigRepository):
                 entries.remove(entry)
             else:
                 self._choose(entry, group, node, among_settings=group in choices)
-        self.result.references |= references([*document.settings.values(), *choices.values()])
+        self.result.references |= references((group, Setting(choices[group], document)) for group in choices)
         self.documents[config_path] = document
         entries.sort(key=lambda entry: entry.is_override())  # as Hydra wants them
         self._loaded[config_path] = ConfigResult("", "", DictConfig({}), {"package": document.package}, entries)

@@ -25,9 +25,10 @@ def is_missing(key: str, setting: Setting) -> bool:
     return setting.value == MISSING and not (setting.document.is_resolved or _VERBATIM.fullmatch(key))
 
 
-def references(values: Iterable[Any]) -> set[str]:
-    """The keys that they name."""
-    return {name.rstrip(".") for value in values for name in _REFERENCE.findall(str(value))}
+def references(settings: Iterable[tuple[str, Setting]]) -> set[str]:
+    """The keys that their `${...}` name."""
+    texts = (str(setting.value) for key, setting in settings if is_interpolated(key, setting))
+    return {name.rstrip(".") for text in texts for name in _REFERENCE.findall(text)}
 
 
 def escaped(key: str, value: Any) -> Any:
@@ -53,7 +54,7 @@ def _in_order(keys: list[str], pending: Mapping[str, Setting]) -> list[str]:
     needs: dict[str, list[str]] = {}
     while keys:
         if (key := keys.pop()) not in needs:
-            named = tuple(f"{name}." for name in references([pending[key].value]))
+            named = tuple(f"{name}." for name in references([(key, pending[key])]))
             needs[key] = [other for other in pending if f"{other}.".startswith(named)]
             keys += needs[key]
     try:

@@ -52,7 +52,7 @@ class Recipe:
         composed = self._composition(typed)
         settings = with_overrides(composed.settings, self._single_keys(typed, composed))
         keys = [key for key in settings if key in typed or (self.heeded.fullmatch(key) and not key.startswith(SWEEP))]
-        return settings, _without_variables(keys, composed.references | references(typed.values()))
+        return settings, _without_variables(keys, composed, typed)
 
     def written(self, typed: Typed) -> dict[str, Setting]:
         """As one flat recipe would say it all: with `strategy`, and not what that choice stands for."""
@@ -62,7 +62,7 @@ class Recipe:
         given = {key: Setting(value) for key, value in typed.items() if not key.startswith(DELETE)}
         made = {group: choices[group] for group in choices if typed.get(group, "") is not None}
         settings = with_overrides(composed.own, deletions, checked=False) | given | made
-        keys = _without_variables(settings, composed.references | references(typed.values()))
+        keys = _without_variables(settings, composed, typed)
         return {key: settings[key] for key in keys if not key.startswith(SWEEP)}
 
     def sets(self, key: str, typed: Typed) -> bool:
@@ -134,10 +134,17 @@ class Recipe:
         return single
 
 
-def _without_variables(keys: Iterable[str], named: set[str]) -> list[str]:
-    """A key of the user's own is understood if a `${...}` uses it."""
-    variables = {name.split(".")[0] for name in named} - Config.model_fields.keys()
-    return [key for key in keys if key.split(".")[0] not in variables]
+def _without_variables(keys: Iterable[str], composed: "Composition", typed: Typed) -> list[str]:
+    """A key of the user's own is understood if a `${...}` uses it, or in a file, another key of its section."""
+    named = composed.references | references((key, Setting(value)) for key, value in typed.items())
+    named = {name for name in named if name.split(".")[0] not in Config.model_fields}
+
+    def is_variable(key: str) -> bool:
+        if key in composed.settings:
+            return any(name.split(".")[0] == key.split(".")[0] for name in named)
+        return any(f"{key}.".startswith(f"{name}.") for name in named)
+
+    return [key for key in keys if not is_variable(key)]
 
 
 def as_recipe(recipe: Recipe | str | None) -> Recipe:

@@ -47,9 +47,8 @@ class Sweep:
 
     def shared_settings(self) -> dict[str, Any]:
         first, *others = (trial.config.settings() for trial in self.trials)
-        axes = tuple(f"{key}." for key in self.trials[0].overrides)
         same = [key for key in first if all(other.get(key) == first[key] for other in others)]
-        return {key: first[key] for key in same if not f"{key}.".startswith(axes)} | {"run.dir": str(self.dir)}
+        return {key: first[key] for key in same} | {"run.dir": str(self.dir)}
 
 
 def compose_sweep(recipe: Recipe | str | None = None, overrides: Sequence[str] = ()) -> Sweep:
@@ -83,7 +82,7 @@ def compose_sweep(recipe: Recipe | str | None = None, overrides: Sequence[str] =
         raise UserError(f"sweep.halving {NEEDS_HELD_OUT_DATA}")
     if "halving" in numbers and len({config.eval.selected for config in configs}) > 1:
         raise UserError("sweep.halving compares the trials by eval.select, so that cannot vary. Give it one value.")
-    following = {key: each.value for key, each in written.items() if references([each.value]) & axes.keys()}
+    following = {key: each.value for key, each in written.items() if references([(key, each)]) & axes.keys()}
     varied = following | {SWEEP + key: value for key, value in (numbers | spelled).items()}
     return Sweep(folder, trials, numbers.get("parallel"), numbers.get("halving"), varied)
 
