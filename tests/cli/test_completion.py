@@ -27,6 +27,7 @@ def script():
         ("plan method =", "full lora qlora"),
         ("plan strategy = fsdp_h", "fsdp_hybrid_shard"),
         ("train offload.aio.single_submit =", "true false"),
+        ("train +method =", "full lora qlora"),
         ("train data.path = mi", ""),
         ("train --config-dir lab ni", "nightly"),
         ("recipes --config-dir lab ni", "nightly"),

@@ -54,6 +54,17 @@ def test_a_dictconfig_is_a_recipe_or_overrides():
     part = OmegaConf.create({"model": {"size": 3}, "ours": {"train.seed": "${model.size}"} | shell}).ours
     for config in (planned(part), planned("lora_24gb", part)):
         assert (config.train.seed, config.cluster.setup) == (3, ["echo ${HOME}"])
+    ours = {"method": {"alpha": "${times:2,${.rank}}"}, "run": {"dir": "${root}/${ours.method.rank}-${now:%f}"}}
+    OmegaConf.register_new_resolver("times", lambda a, b: a * b, replace=True)
+    part = OmegaConf.create({"root": "/r", "ours": ours}).ours
+    config = planned(part, ["method.rank=4", "method=lora"])
+    assert config.method.alpha == 8 and config.run.dir.startswith("/r/4-")
+    assert planned(part, ["method.rank=4"]).run.dir == config.run.dir
+    assert planned(None, {"eval.prompts": OmegaConf.create(["it's", "a\nb"])}).eval.prompts == ["it's", "a\nb"]
+    with pytest.raises(shardwise.UserError, match="UNSET_HERE is not set"):
+        planned(
+            OmegaConf.create({"data": {"path": "${oc.env:UNSET_HERE}"}, "ours": {"data.path": "${data.path}"}}).ours
+        )
     with pytest.raises(shardwise.UserError, match=r"cluster\.time=43200.*in quotes"):
         planned(OmegaConf.create("cluster: {time: 12:00:00}"))
 

@@ -53,7 +53,6 @@ def test_options_survive_a_runs_config_and_can_be_dropped_from_it(tmp_path):
         (f"{ZERO}=3", "is a section"),
         (f"{DEEPSPEED}=ds.json", "shardwise import"),
         (f"{DEEPSPEED}.aio.block_size=4096", "offload.aio.block_size"),
-        (f"{PREFETCH}=1 {ZERO}.prefetch_bucket_size=2", f"Write it as {PREFETCH}, once"),
         (f"{ZERO}.reduce_bucket_size=0", "a whole number from 1"),
         (f"{ZERO}.reduce_bucket_size=1.5", "a whole number"),
         (f"{ZERO}.reduce_bucket_size=true", "a whole number"),
@@ -77,6 +76,12 @@ def test_a_mistake_is_named_with_its_fix(settings, said):
     with pytest.raises(UserError, match=re.escape(said)) as refused:
         asked(settings)
     assert settings.split()[-1] in str(refused.value) and not isinstance(refused.value, UnrunnableError)
+
+
+def test_one_file_may_not_give_an_option_two_values(tmp_path):
+    (tmp_path / "mine.yaml").write_text(f"{PREFETCH}: 1\n{ZERO}.prefetch_bucket_size: 2")
+    with pytest.raises(UserError, match=re.escape(f"Write it as {PREFETCH}, once")):
+        compose(str(tmp_path / "mine.yaml"))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shlex
 import sys
 from pathlib import Path
 
@@ -152,6 +153,43 @@ def test_a_labs_folder_adds_recipes_and_choices():
     assert f"nightly --config-dir={Path.cwd() / 'lab'} " in command
 
 
+def test_a_labs_choice_builds_on_another_of_its_own():
+    write(
+        **LAB, lab__cluster__long="defaults: [ours]\ntime: 2-0", lab__hardware__more="defaults: [old_card]\nhost_gib: 9"
+    )
+    config = composed("", "cluster=long hardware=more")
+    assert (config.cluster.name, config.cluster.partition, config.cluster.time) == ("ours", "gpu", "2-0")
+    assert (config.hardware.name, config.hardware.memory_gib, config.hardware.host_gib) == ("old_card", 11, 9)
+
+
+def test_the_command_that_plan_prints_keeps_a_labs_choices():
+    write(lab__strategy__tuned="defaults: [zero3]\ndeepspeed: {reduce_bucket_size: 1e6}")
+    write(lab__offload__fast="defaults: [nvme]\npath: /swap")
+    settings = ["zero3", "strategy=tuned", "offload=fast", "--config-dir", "lab"]
+    _, _, *words = shlex.split(json.loads(printed("plan", *settings, "--json"))["command"])
+    planned, suggested = (yaml.safe_load(printed("train", *each, "--cfg")) for each in (settings, words))
+    assert [suggested[key] for key in ("strategy", "offload")] == [planned[key] for key in ("strategy", "offload")]
+
+
+def test_any_spelling_of_an_engines_option_overrides_another():
+    short, full = (
+        "strategy.deepspeed.max_live_parameters",
+        "strategy.deepspeed.zero_optimization.stage3_max_live_parameters",
+    )
+    for first, second in [(short, full), (full, short)]:
+        base = {"strategy": "zero3", first: 1}
+        assert composed({"defaults": ["base"], second: 2}, base=base).options == {full: 2}
+        assert composed(base, f"{second}=3").options == {full: 3}
+        assert composed(base, f"~{second}").options == composed(base, f"{second}=null").options == {}
+
+
+def test_a_section_may_be_a_variable_and_a_variable_a_folders_name():
+    text = "shared: {lr: 3e-3}\noptim: ${shared}\nproject: a\nmonitor.project: ${project}"
+    config = composed(text, "project=b optim.eps=1 +cluster.env={A:1,B:x:y}", project__env="")
+    assert (config.optim.lr, config.optim.eps, config.monitor.project) == (3e-3, 1, "b")
+    assert config.cluster.env == {"A": "1", "B": "x:y"}
+
+
 def test_interpolation():
     text = """
     root: ${oc.env:SCRATCH}/${model.name}
@@ -204,6 +242,7 @@ def test_adding_and_deleting(caplog):
     assert not caplog.text
     assert composed(text, "~train +train.steps=2").train.seed == 0
     assert composed(text, "+root=/r run.dir=${root}/x").run.dir == "/r/x"
+    assert composed(text, "strategy=null").strategy.name == "zero2" and "write ~strategy" in caplog.text
     assert composed(text, "+train.seed=4").train.seed == 4 and "as by ++train.seed" in caplog.text
 
 
@@ -215,10 +254,9 @@ def test_a_sweep_is_inherited_and_resolved_for_each_trial(monkeypatch):
     sweep = compose_sweep("mine.yaml", ["~sweep.optim.lr"])
     assert [trial.config.method.alpha for trial in sweep.trials] == [8, 32]
     assert compose_sweep("mine.yaml", ["~sweep.optim.lr", "method.rank=4,8"]).dir == sweep.dir
-    write(again=printed("sweep", "mine.yaml", "~sweep.optim.lr", "--cfg", "job"))
-    assert compose_sweep("again.yaml").trials == sweep.trials
-    shown = yaml.safe_load(printed("sweep", "method=lora,qlora", "method.rank=4", "--cfg"))
-    assert (shown["method"]["rank"], shown["sweep"]) == (4, {"method": "lora,qlora"})
+    write(again=(shown := printed("sweep", "mine.yaml", "~sweep.optim.lr", "--cfg", "job")))
+    assert compose("again.yaml") == sweep.trials[0].config and '# - {"method.rank": "32"}' in shown
+    assert len(compose_sweep("mine.yaml", ["run.dir=${now:%f}"]).trials) == 6
     monkeypatch.setenv("SCRATCH", "/other")
     assert compose_sweep("mine.yaml", ["~sweep.optim.lr"]).dir != sweep.dir
     with pytest.raises(UserError, match="cannot refer to a key that varies"):
@@ -251,7 +289,7 @@ REFUSED = {
     "a relative cycle": ("train: {seed: '${.steps}', steps: '${.seed}'}", "", {}, "mine.yaml: train.s.*Recursive"),
     "an unset variable": ("defaults: [a]", "", {"a": "run.dir: ${oc.env:UNSET}"}, "a.yaml: run.dir=.*UNSET is not set"),
     "one in a choice": ("cluster: ${oc.env:UNSET}", "", {}, "mine.yaml: cluster.*UNSET is not set"),
-    "one in the list": ("defaults: [{cluster: '${oc.env:UNSET}'}]", "", {}, "mine.yaml: defaults: .*UNSET"),
+    "one in the list": ("defaults: [{cluster: '${oc.env:UNSET}'}]", "", {}, "mine.yaml: cluster.*UNSET is not set"),
     "a shell's variable": ("", "offload.path=${TMPDIR}", {}, r"no key TMPDIR.*\$\{oc.env:NAME\}"),
     "an open brace": ("run.dir: a${b", "", {}, "mine.yaml: run.dir=.*cannot be resolved"),
     "a resolver": ("run.dir: ${eval:1+1}", "", {}, "mine.yaml: run.dir=.*Unsupported interpolation type eval"),
@@ -278,6 +316,9 @@ REFUSED = {
     "nothing to delete": ("", "~train.steps", {}, "nothing to delete"),
     "no choice to delete": ("", "~strategy", {}, "nothing to delete"),
     "another value": ("train.steps: 3", "~train.steps=4", {}, "train.steps is 3"),
+    "another choice": ("defaults: [zero3]", "~strategy=zero2", {}, "strategy is zero3"),
+    "no model": ("defaults: [{override model: null}]", "", {}, "mine.yaml: no model is left"),
+    "a section as text": ("run.dir: runs/${strategy}", "", {}, "mine.yaml: run.dir=.*strategy is a section"),
     "an object": ("optim: {_target_: os.system}", "", {}, "mine.yaml: optim._target_ .* build no objects"),
     "a search path": ("hydra: {searchpath: ['pkg://this']}", "", {}, "mine.yaml: hydra.searchpath is not a known key"),
     "a launcher": ("defaults: [{override hydra/launcher: x}]", "", {}, "mine.yaml: defaults: .*hydra/launcher"),

@@ -199,6 +199,14 @@ def test_what_evaluate_refuses(unscored, settings, options, message):
     assert not (unscored / "evaluations").exists()
 
 
+@pytest.mark.slow
+def test_a_labs_choices_and_variables_reach_an_evaluation(unscored, tmp_path):
+    (tmp_path / "eval").mkdir()
+    (tmp_path / "eval/ours.yaml").write_text("metric: ${kind}")
+    with pytest.raises(UserError, match="has no number"):
+        evaluate(str(unscored), ["eval=ours", "+kind=number"], config_dirs=[tmp_path])
+
+
 def test_a_method_that_would_change_nothing_is_refused(quiz):
     with pytest.raises(UserError, match="method=lora has no effect"):
         evaluate(str(quiz.with_name("model")), ["method=lora", f"data.eval_path={quiz.with_name('seen.jsonl')}"])

@@ -46,6 +46,7 @@ def test_a_missing_script_exits_2():
         ("model=llama3_8b optim.lr=1", "model, optim.lr cannot apply"),
         ("+parallel.tensor=2", "parallel.tensor cannot apply"),
         ("checkpoint.keep=1 monitor.hang_minutes=1", "checkpoint.keep, monitor.hang_minutes cannot apply"),
+        ("strategy=zero2 strategy.deepspeed.gradient_clipping=0.5", "ACCELERATE_GRADIENT_CLIPPING"),
         ("-m optim.lr=1,2", "optim.lr cannot apply"),
         ("-m lr_sweep", "optim.lr cannot apply"),
         ("-m strategy=ddp,zero2 sweep.halving=2", "sweep.halving cannot apply"),

@@ -17,6 +17,7 @@ from shardwise.errors import Interrupted, UserError
 if TYPE_CHECKING:
     from shardwise.config import Config
     from shardwise.config.recipes import Recipe
+    from shardwise.config.sweep import Sweep
 
 
 def _usable(run: Path | None) -> Path | None:
@@ -79,12 +80,15 @@ def compose_or_print(arguments: list[str] | None, config_dirs: list[Path] | None
     return config
 
 
-def exit_with_recipe(settings: Mapping[str, Any], unresolved: Mapping[str, Any] | None = None) -> NoReturn:
-    """What `--cfg` prints can be read again as a recipe."""
+def exit_with_recipe(settings: Mapping[str, Any], sweep: "Sweep | None" = None) -> NoReturn:
+    """What `--cfg` prints can be read again as a recipe. Of a sweep, it is the first trial's."""
     from shardwise.config.interpolation import escaped
     from shardwise.config.text import dump_yaml, nest
 
-    print(dump_yaml(nest({**{key: escaped(key, settings[key]) for key in settings}, **(unresolved or {})})), end="")
+    if sweep:
+        print(f"# The first of {len(sweep.trials):,} trials:")
+        print("".join(f"# - {json.dumps(trial.overrides)}\n" for trial in sweep.trials), end="")
+    print(dump_yaml(nest({key: escaped(key, value) for key, value in settings.items()})), end="")
     raise typer.Exit
 
 

@@ -18,6 +18,7 @@ def complete_recipe(context: typer.Context, incomplete: str) -> list[str]:
 def complete_settings(context: typer.Context, incomplete: str) -> list[str]:
     """Offers nothing for a path, since the shell then completes it by itself."""
     values = _values_by_key(_search_path(context))
+    values |= {f"+{key}": values[key] for key in values}  # as Hydra's users add a key or a group
     typed = list(context.params.get("settings") or [])
     # Bash makes three words of key=value, and the `=` under the cursor does not arrive here.
     if len(typed) > 1 and typed[-1] == "=":
@@ -29,7 +30,7 @@ def complete_settings(context: typer.Context, incomplete: str) -> list[str]:
         return [f"{key}={value}" for value in values.get(key, [])]
     if "/" in incomplete or incomplete.startswith(("~", ".")):
         return []
-    keys = [f"{key}=" for key in values if key.startswith(incomplete)]
+    keys = [f"{key}=" for key in values if key.startswith(incomplete) and (incomplete or key[0] != "+")]
     recipes = [] if typed else [*complete_recipe(context, incomplete), *_recipe_files(incomplete)]
     if len(keys) == 1 and not recipes:  # after a lone match the shell would add a space
         return [keys[0] + value for value in dict.fromkeys(["", *(values[keys[0][:-1]] or ["..."])])]

@@ -61,7 +61,7 @@ def launch(
     if multirun:
         spec = compose_script_sweep(own, *read_settings(settings, config_dirs, cfg))
         if cfg:
-            exit_with_recipe(heeded_settings(spec.shared_settings()), spec.varied)
+            exit_with_recipe(heeded_settings(spec.trials[0].config.settings()), spec)
 
         from shardwise.sweep.scripts import sweep_script
 

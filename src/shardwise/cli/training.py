@@ -128,7 +128,7 @@ def sweep(
 
     spec = compose_sweep(*read_settings(settings, config_dirs, cfg))
     if cfg:
-        exit_with_recipe(spec.shared_settings(), spec.varied)
+        exit_with_recipe(spec.trials[0].config.settings(), spec)
 
     from shardwise.sweep import start as api
 

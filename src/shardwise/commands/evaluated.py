@@ -16,7 +16,7 @@ from shardwise.commands.preflight import check_devices, check_targets
 from shardwise.config import Config
 from shardwise.config.compose import compose_settings
 from shardwise.config.groups import SearchPath
-from shardwise.config.overrides import parse_overrides
+from shardwise.config.overrides import DELETE, parse_overrides
 from shardwise.config.peft import SETTINGS_FILE, is_adapter
 from shardwise.config.recipes import Recipe
 from shardwise.config.rules import check_rules
@@ -55,7 +55,7 @@ def order_for(
     target: str, overrides: Sequence[str], step: int | None, best: bool, submit: bool, search: SearchPath
 ) -> Iterator[tuple[Config, Order]]:
     """A run's weights are there for as long as the block lasts."""
-    typed, path = parse_overrides(overrides), typed_path(target)
+    typed, path = Recipe(search=search).spelled_out(parse_overrides(overrides)), typed_path(target)
     if RunFolder(path).is_sweep():
         raise UserError(f"{target} is a sweep. Name one of its trials; `shardwise status` ranks them.")
     if not RunFolder(path).exists():
@@ -98,15 +98,20 @@ def _in_a_run(path: Path, typed: Settings) -> tuple[Path, int] | None:
 
 
 def _usable(typed: Settings, heeded: re.Pattern[str]) -> Settings:
-    for key in (key for key in typed if not heeded.fullmatch(key)):
+    """A key of no known section is left to composition: it is a variable, or a mistake."""
+    keys = {key: key.removeprefix(DELETE) for key in typed}
+    idle = [
+        key for key, name in keys.items() if name.split(".")[0] in Config.model_fields and not heeded.fullmatch(name)
+    ]
+    for key in map(keys.__getitem__, idle):
         if _OF_A_LAYOUT.fullmatch(key):
             log.warning("%s is for training. An evaluation spreads the model over the devices by itself.", key)
         elif key.startswith("data."):
             raise UserError(f"{key} is the run's own. To score it on other data, name that with data.eval_path=FILE.")
         else:
-            compose_settings(Recipe(), {key: typed[key]})  # refuses an unknown key
+            compose_settings(Recipe(), {key: typed.get(key)})  # refuses an unknown key
             raise UserError(f"{key} has no effect on an evaluation. Leave it out.")
-    return {key: value for key, value in typed.items() if heeded.fullmatch(key)}
+    return {key: value for key, value in typed.items() if key not in idle}
 
 
 def _of_a_run(folder: RunFolder, typed: Settings, submit: bool, search: SearchPath) -> Config:

@@ -90,8 +90,12 @@ def plan(recipe: Recipe | str | None = None, overrides: Sequence[str] = ()) -> P
     ranking = rank(config.replace(assumed), tokens, model)
     best, workload = ranking.candidates[0], ranking.workload
 
+    # Choosing there again would drop what else the lab's file sets.
+    with_own_choices = {name.partition("=")[0] for name in recipe.search.own_choices()}
+
     def option(candidate: Candidate) -> Option:
         chosen = {"cluster.devices": ranking.config.cluster.devices} | assumed | candidate.layout.overrides()
+        chosen = {f"{key}.name" if key in with_own_choices else key: value for key, value in chosen.items()}
         kept = [override for override in overrides if override.lstrip("+").partition("=")[0] not in chosen]
         at_peak = candidate.memory.phases[candidate.memory.peak_phase]
         layout, predicted = candidate.layout, candidate.prediction(workload.steps)

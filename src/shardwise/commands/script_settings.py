@@ -13,6 +13,7 @@ from shardwise.config import Config
 from shardwise.config.compose import compose_one
 from shardwise.config.overrides import DELETE, parse_overrides
 from shardwise.config.recipes import SWEEP, Recipe, Typed
+from shardwise.config.schema.options import classify
 from shardwise.config.schema.types import path_problem
 from shardwise.config.sweep import Sweep, Trial, compose_sweep
 from shardwise.config.text import flatten, is_text, nest, shortened
@@ -20,6 +21,7 @@ from shardwise.errors import UserError
 from shardwise.files import typed_path
 from shardwise.run.folder import NO_MODEL
 from shardwise.run.state import UserScript
+from shardwise.spec.options import DEEPSPEED
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +34,7 @@ _HEEDED = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _NO_MODEL = [f"{key}={value}" for key, value in NO_MODEL.items()]
+_LEFT_TO_IT = "Set it there; for a plain loop's clipping, set cluster.env.ACCELERATE_GRADIENT_CLIPPING."
 _FOR_A_SCRIPT = (
     "A script takes strategy, offload, cluster, hardware, compute.precision, parallel.shard_group and run.dir. "
     "Its own arguments go after `--`."
@@ -83,14 +86,14 @@ def heeded_settings(settings: Mapping[str, object]) -> dict[str, object]:
 
 def _for_a_script(recipe: Recipe, overrides: Sequence[str]) -> tuple[Recipe, dict[str, str | None]]:
     typed = parse_overrides(overrides)
-    # A key of no known section is left to composition, which names the nearest.
-    _refuse(key for key in typed if key.split(".")[0] in Config.model_fields or key == "sweep.halving")
+    _refuse(typed)
     return replace(recipe, heeded=_HEEDED), typed
 
 
 def _name_left_out(recipe: Recipe, keys: Iterable[str], typed: Typed) -> None:
+    origin = recipe.typed_as or "the chosen files"
     if left_out := ", ".join(key for key in keys if key not in typed and not _HEEDED.fullmatch(key)):
-        log.warning("These settings of %s do not apply to a script, and are left out: %s.", recipe.typed_as, left_out)
+        log.warning("These settings of %s do not apply to a script, and are left out: %s.", origin, left_out)
 
 
 def _given(recipe: Recipe, typed: Typed) -> list[str]:
@@ -98,8 +101,14 @@ def _given(recipe: Recipe, typed: Typed) -> list[str]:
 
 
 def _refuse(keys: Iterable[str]) -> None:
-    if refused := [shortened(key) for key in keys if not _HEEDED.fullmatch(key)]:
+    """A key of no known section is left to composition: it is a lab's group, a variable or a mistake."""
+    ours = [key for key in keys if key.split(".")[0] in Config.model_fields or key == "sweep.halving"]
+    if refused := [shortened(key) for key in ours if not _HEEDED.fullmatch(key)]:
         raise UserError(f"{', '.join(refused)} cannot apply to your own script. {_FOR_A_SCRIPT}")
+    for key in (key for key in ours if key.startswith(f"{DEEPSPEED}.")):
+        verdict = classify(DEEPSPEED, key.removeprefix(f"{DEEPSPEED}."))
+        if verdict.kind == "owned" and not _HEEDED.fullmatch(str(verdict.key)):
+            raise UserError(f"{shortened(key)} is your script's to decide. {_LEFT_TO_IT}")
 
 
 def _heeded(config: Config, folder: Path) -> Config:

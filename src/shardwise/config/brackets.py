@@ -33,7 +33,7 @@ def parse_brackets(value: Any, of_text: bool = False) -> Any:
         try:
             parsed = parse_yaml(text)
             if not (of_text and isinstance(parsed, list) and any(isinstance(item, dict) for item in parsed)):
-                return parsed
+                return _with_tight_pairs(parsed)
         except RefusedYamlError as error:
             raise ValueError(error.problem) from None
         except yaml.YAMLError:
@@ -41,6 +41,17 @@ def parse_brackets(value: Any, of_text: bool = False) -> Any:
     if text[0] == "{" or not _is_list(text):
         return value
     return [_item(item.strip(), of_text) for item in split_at_commas(text[1:-1]) if item.strip()]
+
+
+def _with_tight_pairs(parsed: Any) -> Any:
+    """Hydra writes a mapping as `{a:1}`, in which YAML sees a key without a value."""
+    if isinstance(parsed, dict):
+        pairs = (
+            str(key).partition(":")[::2] if item is None and ":" in str(key) else (key, item)
+            for key, item in parsed.items()
+        )
+        return {key: _with_tight_pairs(item) for key, item in pairs}
+    return [_with_tight_pairs(item) for item in parsed] if isinstance(parsed, list) else parsed
 
 
 def _is_list(text: str) -> bool:

@@ -18,7 +18,7 @@ from shardwise.config.rules import check_rules
 from shardwise.config.schema import Config, default_settings, is_entry
 from shardwise.config.stages import stage_settings
 from shardwise.config.text import shortened
-from shardwise.config.validate import validate
+from shardwise.config.validate import is_section, validate
 from shardwise.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -41,17 +41,21 @@ def compose_one(recipe: Recipe, overrides: Sequence[str]) -> Config:
     except UserError as error:
         for key, value in map(split_override, overrides):
             if is_sweep(value) and re.search(rf"{re.escape(key)}(\.name)?={re.escape(shortened(value))}", str(error)):
-                raise UserError(f"{error}\nTo try several values of {key}, use `shardwise sweep`, or add -m.") from None
+                raise UserError(
+                    f"{error}\nTo try several values of {key}, use `shardwise sweep` or `launch -m`."
+                ) from None
         raise
-    warn_of_additions(recipe, overrides, typed)
+    warn_of_surprises(recipe, overrides, typed)
     return config
 
 
-def warn_of_additions(recipe: Recipe, overrides: Sequence[str], typed: Typed) -> None:
+def warn_of_surprises(recipe: Recipe, overrides: Sequence[str], typed: Typed) -> None:
     """Hydra refuses these. The first release took them, so they are only named."""
     for key, _ in (split_override(override) for override in overrides if re.match(r"\+(?!\+)", override)):
         if recipe.sets(key, typed):
             log.warning("+%s adds a key, but the recipe sets it already. It is overridden, as by ++%s.", key, key)
+    for key in (key for key in typed if typed[key] is None and is_section(key)):
+        log.warning("%s=null changes nothing. To delete what the recipe says there, write ~%s.", key, key)
 
 
 def compose_settings(recipe: Recipe, typed: Typed) -> Config:
@@ -60,10 +64,12 @@ def compose_settings(recipe: Recipe, typed: Typed) -> Config:
     if missing := [key for key in keys if is_missing(key, settings[key]) and key not in typed]:
         name = missing[0].removesuffix(".name")
         raise recipe.document.error(f"{name} is ???, so it must be given: {name}=VALUE.")
-    config = _settled(recipe, settings, interpolate(keys, settings, default_settings()))
+    if "model.name" not in keys:
+        raise recipe.document.error("no model is left. Choose one: model=NAME.")
+    config = _settled(recipe, settings, interpolate(keys, settings, default_settings(), recipe.times))
     if references(settings.items()):
         # Some defaults follow from other keys, as those of optim.lr and run.dir do.
-        config = _settled(recipe, settings, interpolate(keys, settings, config.settings()))
+        config = _settled(recipe, settings, interpolate(keys, settings, config.settings(), recipe.times))
     return config
 
 

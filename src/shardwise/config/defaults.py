@@ -21,11 +21,21 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from shardwise.assets import asset_folder
-from shardwise.config.documents import Document, Setting, check_one_choice, read_choice, read_document, unknown_choice
+from shardwise.config.documents import (
+    Document,
+    Setting,
+    as_whole_choice,
+    check_one_choice,
+    read_choice,
+    read_document,
+    unknown_choice,
+)
 from shardwise.config.groups import GROUPS, SUFFIXES, SearchPath, files_named
 from shardwise.config.interpolation import interpolate, is_interpolated, is_missing, references
+from shardwise.config.schema.options import full_name
 from shardwise.config.text import flatten, nest, shortened
 from shardwise.errors import first_line, suggest
+from shardwise.spec.options import OPTIONS
 
 MOST_FILES = 200
 
@@ -39,12 +49,12 @@ class Composition:
     own: dict[str, Setting] = field(default_factory=dict)  # the settings without those that our groups' choices bring
     choices: dict[str, Setting] = field(default_factory=dict)  # by group, but for the defaults
     waiting: dict[str, Setting] = field(default_factory=dict)  # choices written as `${...}`, left out so far
-    replaced: set[str] = field(default_factory=set)  # groups in which a file's choice gave way, or was deleted
+    replaced: dict[str, Any] = field(default_factory=dict)  # by group, a file's choice that gave way or was deleted
     references: set[str] = field(default_factory=set)  # the keys that any `${...}` names
 
 
 def compose_files(
-    recipe: Document, typed: Mapping[str, str | None], resolved: Mapping[str, str], search: SearchPath
+    recipe: Document, typed: Mapping[str, str | None], resolved: Mapping[str, Any], search: SearchPath
 ) -> Composition:
     """`typed` are the command line's choices, with None for `~group`. `resolved` are those that had to wait."""
     files = _Files(recipe, typed, resolved, search)
@@ -73,6 +83,8 @@ def compose_files(
 def _merged(written: list[tuple[str, Setting]]) -> dict[str, Setting]:
     """OmegaConf sees each value's number and not the value, which so stays text and keeps its file."""
     layers: list[dict[str, int]] = []
+    last = {full_name(key): setting.document for key, setting in written if full_name(key) in OPTIONS}
+    written = [(key, setting) for key, setting in written if last.get(full_name(key)) in (None, setting.document)]
     for _, of_a_file in groupby(enumerate(written), lambda each: each[1][1].document):
         numbers = {
             key: number
@@ -109,7 +121,7 @@ class _Files(ConfigRepository):
     """Hydra asks for a file before those that it builds on, and for the last entry of a list first."""
 
     def __init__(
-        self, recipe: Document, typed: Mapping[str, str | None], resolved: Mapping[str, str], search: SearchPath
+        self, recipe: Document, typed: Mapping[str, str | None], resolved: Mapping[str, Any], search: SearchPath
     ) -> None:
         self.result = Composition()
         self.aliases: list[_Node] = []
@@ -170,12 +182,12 @@ class _Files(ConfigRepository):
         except _REFUSALS as error:
             problem = shortened(first_line(error))
             raise document.error(f"defaults: {problem}. Write each entry as `NAME` or `GROUP: CHOICE`.") from None
-        for entry in entries:
-            if isinstance(entry, ConfigDefault) and not entry.is_self():
-                entry.path = self._base(str(entry.path), node)
+        bases = [entry for entry in entries if isinstance(entry, ConfigDefault) and not entry.is_self()]
+        for entry in bases:
+            entry.path = self._base(str(entry.path), node, is_first=entry is bases[0])
         return entries if any(entry.is_self() for entry in entries) else [*entries, ConfigDefault(path="_self_")]
 
-    def _base(self, name: str, node: _Node) -> str:
+    def _base(self, name: str, node: _Node, is_first: bool) -> str:
         """The alias of a file that another builds on. It is looked for beside that one first."""
         document = node.document
         name = str(interpolate(["defaults"], {"defaults": Setting(name, document)}, {})["defaults"])
@@ -192,7 +204,8 @@ class _Files(ConfigRepository):
         if path.resolve() in chain:
             cycle = " -> ".join(each.name for each in [*chain[chain.index(path.resolve()) :], path])
             raise document.error(f"defaults: {cycle} is a cycle. Take one of these entries out.")
-        return folder + slash + self._alias(_Node(read_document(path, group), node))
+        base = read_document(path, group)
+        return folder + slash + self._alias(_Node(as_whole_choice(base) if is_first else base, node))
 
     def _load(self, config_path: str, node: _Node, entries: list[InputDefault], choices: Mapping[str, str]) -> None:
         """`choices` were made among the settings. They come after what the file builds on, and before its keys."""
@@ -204,7 +217,7 @@ class _Files(ConfigRepository):
             if group in groups or group == document.group:
                 raise document.error(f"{group} is chosen twice. Keep one; to build on a choice, list just its name.")
             groups.add(group)
-            if self._is_replaced(group, document):
+            if self._is_replaced(group, entry.value, document):
                 entries.remove(entry)
             else:
                 self._choose(entry, group, node, among_settings=group in choices)
@@ -213,10 +226,10 @@ class _Files(ConfigRepository):
         entries.sort(key=lambda entry: entry.is_override())  # as Hydra wants them
         self._loaded[config_path] = ConfigResult("", "", DictConfig({}), {"package": document.package}, entries)
 
-    def _is_replaced(self, group: str, document: Document) -> bool:
+    def _is_replaced(self, group: str, choice: Any, document: Document) -> bool:
         """By a later choice. Hydra alone would want the word `override` for that."""
         if document is not self._shipped and (group in self._chosen or self._typed.get(group, "") is None):
-            self.result.replaced.add(group)
+            self.result.replaced.setdefault(group, choice)
             return True
         return group in self._chosen
 
@@ -226,13 +239,17 @@ class _Files(ConfigRepository):
         written = Setting(entry.value, node.document)
         if not isinstance(entry.value, str):
             return
-        choice: str | None = entry.value
+        choice: Any = entry.value
         if is_interpolated(group, written):
-            if not among_settings:
+            if not (among_settings or "oc.env" in entry.value):
                 return  # Hydra resolves it, from the other choices
             if (choice := self._resolved.get(group)) is None:
                 self.result.waiting[group], entry.value = written, None
                 return
+        if isinstance(choice, dict):  # `optim: ${shared}` is no choice, but the values themselves
+            values = Document(flatten(choice), node.document.path, group=group, package=None, is_resolved=True)
+            entry.value, self.result.choices[group] = self._alias(_Node(values, node)), Setting(choice, node.document)
+            return
         choice = node.document.locate(group, choice)
         entry.value = choice if re.fullmatch(r"[A-Za-z0-9][\w-]*", str(choice)) else self._alias(node)
         self._choices.setdefault(f"{group}/{entry.value}", (group, str(choice), node))

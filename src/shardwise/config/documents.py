@@ -35,7 +35,6 @@ PATH_KEYS = (
     *FUNCTION_KEYS,
 )
 
-# The shipped choice that a site's profile or a sheet starts from, unless it has a `defaults` list.
 _BASE_OF_OWN_FILE = {"cluster": "slurm", "hardware": "auto"}
 _OTHER_CHOICES = {"model": ", a Hub id or a folder", "objective": ", or your own function as FILE.py:NAME"}
 _OTHER_CHOICES |= dict.fromkeys(_BASE_OF_OWN_FILE, ", or your own YAML file")
@@ -104,14 +103,12 @@ def read_document(path: Path, group: str = "") -> Document:
 
 
 def read_choice(group: str, choice: str, search: SearchPath) -> Document | None:
-    takes_a_file = group in _BASE_OF_OWN_FILE
     if choice == MISSING:
         return Document({"name": MISSING}, group=group, package=None)
-    if takes_a_file and choice.endswith(SUFFIXES):
-        return _with_base(read_document(typed_path(choice), group))
+    if group in _BASE_OF_OWN_FILE and choice.endswith(SUFFIXES):
+        return as_whole_choice(read_document(typed_path(choice), group))
     if not choice.startswith(("/", ".")) and (path := next(files_named(choice, search.folders(group)), None)):
-        document = read_document(path, group)
-        return _with_base(document) if takes_a_file and path.parents[1] != asset_folder("conf") else document
+        return as_whole_choice(read_document(path, group))
     is_model = group == "model" and (os.path.isdir(choice) or ("/" in choice and "," not in choice))  # noqa: PTH112
     if is_model or (group == "objective" and ".py" in choice):
         return Document({"name": choice}, group=group, package=None, is_resolved=True)
@@ -130,14 +127,16 @@ def unknown_choice(group: str, choice: str, search: SearchPath) -> str:
     )
 
 
-def _with_base(document: Document) -> Document:
-    if document.defaults or document.package or not document.path:
+def as_whole_choice(document: Document) -> Document:
+    """A site's profile or a sheet that builds on nothing starts from a shipped one, and has its file's name."""
+    own, base, path = document.settings, _BASE_OF_OWN_FILE.get(document.group), document.path
+    builds = any(entry != "_self_" for entry in document.defaults)
+    if not base or not path or builds or document.package or path.is_relative_to(asset_folder("conf")):
         return document
-    own, base = document.settings, _BASE_OF_OWN_FILE[document.group]
     if document.group == "hardware" and own.get("name") in group_choices("hardware") and not own.get("memory_gib"):
         base = own["name"]  # it is no sheet by itself, and only changes a shipped one
     shipped = asset_folder("conf") / document.group / f"{base}.yaml"
-    return replace(document, settings={"name": document.path.stem} | own, defaults=[str(shipped)])
+    return replace(document, settings={"name": path.stem} | own, defaults=[str(shipped)])
 
 
 def check_one_choice(document: Document, search: SearchPath) -> None:

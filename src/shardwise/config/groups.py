@@ -46,6 +46,11 @@ class SearchPath:
         own = sorted({path.name for folder in self.config_dirs for path in folder.iterdir()} - {*GROUPS, "recipes"})
         return [*GROUPS, *filter(self.files, own)]
 
+    def own_choices(self) -> dict[str, Path]:
+        """Those that are not shipped, by `group=choice`."""
+        choices = {f"{group}={name}": path for group in self.groups() for name, path in self.files(group).items()}
+        return {name: path for name, path in choices.items() if not path.is_relative_to(asset_folder("conf"))}
+
     def is_group(self, key: str) -> bool:
         return key in GROUPS or (key.replace("/", "_").replace("-", "_").isidentifier() and bool(self.files(key)))
 

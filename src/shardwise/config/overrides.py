@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from shardwise.config.documents import Setting
+from shardwise.config.schema.options import full_name
 from shardwise.config.text import is_text, shortened
 from shardwise.config.validate import is_section, too_deep
 from shardwise.errors import UserError, suggest
@@ -20,11 +21,15 @@ def is_override(word: str) -> bool:
 
 def parse_overrides(overrides: Iterable[str]) -> dict[str, str | None]:
     """By key, in the order in which they apply. A deletion keeps its `~`."""
-    typed: dict[str, str | None] = {}
+    return {key: parse_value(value) for key, value in split_overrides(overrides).items()}
+
+
+def split_overrides(overrides: Iterable[str]) -> dict[str, str]:
+    found: dict[str, str] = {}
     for key, value in map(split_override, overrides):
-        typed.pop(key, None)
-        typed[key] = parse_value(value)
-    return typed
+        found.pop(key, None)
+        found[key] = value
+    return found
 
 
 def split_override(override: str) -> tuple[str, str]:
@@ -51,7 +56,7 @@ def with_overrides(
     found = dict(settings)
     for key, value in typed.items():
         name = key.removeprefix(DELETE)
-        under = [other for other in found if f"{other}.".startswith(f"{name}.")]
+        under = [other for other in found if f"{full_name(other)}.".startswith(f"{full_name(name)}.")]
         if key != name and checked:
             _check_deletion(name, value, {other: found[other] for other in under}, found)
         for other in under if key != name or not is_section(key) else ():
@@ -67,5 +72,5 @@ def _check_deletion(key: str, value: Any, deleted: Mapping[str, Setting], known:
             f"~{shortened(key)} has nothing to delete: the recipe does not set it.{suggest(key, set(known) - {key})} "
             "To unset a default, write key=null."
         )
-    if value is not None and (now := deleted[key].value if key in deleted else "a section") != value:
+    if value is not None and (now := deleted.get(key, deleted.get(f"{key}.name", Setting("a section"))).value) != value:
         raise UserError(shortened(f"~{key}={value} deletes nothing, as {key} is {now}. Write just ~{key}."))

@@ -35,7 +35,8 @@ class Recipe:
     search: SearchPath = field(default_factory=SearchPath)
     typed_as: str | None = None  # for the commands that are suggested
     heeded: re.Pattern[str] = re.compile(".*", re.DOTALL)  # its other keys are left out
-    _composed: dict[Any, "Composition"] = field(default_factory=dict, repr=False)  # a sweep's trials share these
+    times: dict = field(default_factory=dict, repr=False)  # what its `${now:...}` have given
+    _composed: dict[str, "Composition"] = field(default_factory=dict, repr=False)  # a sweep's trials share these
 
     @classmethod
     def of_values(cls, settings: Mapping[str, Any], search: SearchPath, name: str = "default") -> "Recipe":
@@ -64,6 +65,14 @@ class Recipe:
         settings = with_overrides(composed.own, deletions, checked=False) | given | made
         keys = _without_variables(settings, composed, typed)
         return {key: settings[key] for key in keys if not key.startswith(SWEEP)}
+
+    def spelled_out(self, typed: Typed) -> dict[str, Any]:
+        """The overrides, with a choice in a lab's own group replaced by what it brings."""
+        composed = self._composition(typed)
+        brought = {group: each for group, each in composed.choices.items() if group in GROUPS and group not in typed}
+        brought |= composed.own
+        kept = {key: value for key, value in typed.items() if self._group_of(key) in (None, *GROUPS)}
+        return {key: each.document.locate(key, each.value) for key, each in brought.items()} | kept
 
     def sets(self, key: str, typed: Typed) -> bool:
         """Whether its files give that key a value, or that group a choice."""
@@ -101,21 +110,23 @@ class Recipe:
             return composed
         settings = with_overrides(composed.settings, self._single_keys(typed, composed), checked=False)
         resolved = interpolate(waiting, settings | waiting, default_settings())
-        again = self._with_choices(choices, {key.removesuffix(".name"): str(resolved[key]) for key in resolved})
+        again = self._with_choices(choices, {key.removesuffix(".name"): resolved[key] for key in resolved})
         for group in again.waiting.keys() - composed.waiting.keys():
             raise again.waiting[group].document.error(f"a ${{...}} chose this file, so none may choose its {group}.")
         return again
 
-    def _with_choices(self, choices: dict[str, str | None], resolved: dict[str, str]) -> "Composition":
+    def _with_choices(self, choices: dict[str, str | None], resolved: dict[str, Any]) -> "Composition":
         from shardwise.config.defaults import compose_files  # workers and `status` do without Hydra
 
-        key = (tuple(choices.items()), tuple(resolved.items()))
+        key = repr((choices, resolved))
         if key not in self._composed:
             self._composed[key] = compose_files(self.document, choices, resolved, self.search)
         return self._composed[key]
 
     def _group_of(self, key: str) -> str | None:
-        return group if self.search.is_group(group := key.removeprefix(DELETE)) else None
+        group = key.removeprefix(DELETE)
+        is_variable = group in self.document.settings and group not in Config.model_fields
+        return group if not is_variable and self.search.is_group(group) else None
 
     def _choices(self, typed: Typed) -> dict[str, str | None]:
         """A lab's own groups come first, since a file of theirs may choose in ours."""
@@ -124,13 +135,13 @@ class Recipe:
         return {key.removeprefix(DELETE): None if key.startswith(DELETE) else str(typed[key]) for key in made}
 
     def _single_keys(self, typed: Typed, composed: "Composition") -> dict[str, Any]:
-        """The overrides that are no choices. Where no file chose, `~strategy` deletes the `strategy.name` of one."""
+        """The overrides that are no choices. Where no file chose, `~cluster` deletes that section."""
         single = {}
         for key, value in typed.items():
-            if not (group := self._group_of(key)):
+            if not (group := self._group_of(key)) or (key != group and group not in {*composed.replaced, *typed}):
                 single[key] = value
-            elif key != group and group not in {*composed.replaced, *typed}:
-                single[f"{key}.name" if group in GROUPS else key] = value
+            elif key != group and value not in (None, chosen := composed.replaced.get(group)):
+                raise UserError(shortened(f"{key}={value} deletes nothing, as {group} is {chosen}. Write just {key}."))
         return single
 
 
@@ -173,9 +184,7 @@ def find_recipe(name: str, search: SearchPath) -> Path:
 
 def recipe_summaries(search: SearchPath) -> dict[str, str]:
     """The recipes, and then a lab's own choices as `group=choice`. A file's first comment says what it is for."""
-    choices = {f"{group}={name}": path for group in search.groups() for name, path in search.files(group).items()}
-    own = {name: path for name, path in choices.items() if path.parents[1] in search.config_dirs}
-    return {name: _summary(path) for name, path in (search.files("") | own).items()}
+    return {name: _summary(path) for name, path in (search.files("") | search.own_choices()).items()}
 
 
 def _summary(path: Path) -> str:

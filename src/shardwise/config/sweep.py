@@ -7,16 +7,16 @@ import math
 import random
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from shardwise.config.axes import MOST_TRIALS, Axis, Interval, Range, parse_axis
-from shardwise.config.compose import compose_settings, warn_of_additions
-from shardwise.config.documents import PATH_KEYS, Setting
+from shardwise.config.compose import compose_settings, warn_of_surprises
+from shardwise.config.documents import Setting
 from shardwise.config.groups import GROUPS
-from shardwise.config.interpolation import interpolate, references
-from shardwise.config.overrides import DELETE, parse_value, split_override
+from shardwise.config.interpolation import interpolate
+from shardwise.config.overrides import DELETE, parse_value, split_overrides
 from shardwise.config.recipes import SWEEP, Recipe, as_recipe
 from shardwise.config.rules import NEEDS_HELD_OUT_DATA
 from shardwise.config.schema import LEARNED_SECTIONS, Config, default_settings
@@ -43,18 +43,11 @@ class Sweep:
     trials: list[Trial]
     parallel: int | None = None  # the most trials at once
     halving: int | None = None  # at each rung, the best 1 in this many go on
-    varied: dict[str, Any] = field(default_factory=dict)  # as a recipe would write what its trials do not share
-
-    def shared_settings(self) -> dict[str, Any]:
-        first, *others = (trial.config.settings() for trial in self.trials)
-        same = [key for key in first if all(other.get(key) == first[key] for other in others)]
-        return {key: first[key] for key in same} | {"run.dir": str(self.dir)}
 
 
 def compose_sweep(recipe: Recipe | str | None = None, overrides: Sequence[str] = ()) -> Sweep:
     read = as_recipe(recipe)
-    fixed, spelled, options = _split(read, overrides)
-    axes = {key: parse_axis(key, value, read.search) for key, value in spelled.items()}
+    fixed, axes, options = _split(read, overrides)
     if not axes or "run.dir" in axes:
         raise UserError("There is nothing to sweep. Give a key other than run.dir several values: optim.lr=1e-5,3e-5.")
     numbers = {name: _option(name, value) for name, value in options.items() if value is not None}
@@ -62,7 +55,7 @@ def compose_sweep(recipe: Recipe | str | None = None, overrides: Sequence[str] =
     chosen = _sample(axes, numbers["trials"], numbers.get("seed", 0)) if "trials" in numbers else _grid(axes)
     typed = [fixed | {key: parse_value(each[key]) for key in each} for each in chosen]
     configs = [compose_settings(read, each) for each in typed]
-    warn_of_additions(read, overrides, typed[0])
+    warn_of_surprises(read, overrides, typed[0])
     written = {key: setting for key, setting in read.written(typed[0]).items() if key not in axes}
     folder = Path(str(configs[0].run.dir))
     if written.get("run.dir", Setting(None)).value is None:
@@ -82,17 +75,15 @@ def compose_sweep(recipe: Recipe | str | None = None, overrides: Sequence[str] =
         raise UserError(f"sweep.halving {NEEDS_HELD_OUT_DATA}")
     if "halving" in numbers and len({config.eval.selected for config in configs}) > 1:
         raise UserError("sweep.halving compares the trials by eval.select, so that cannot vary. Give it one value.")
-    following = {key: each.value for key, each in written.items() if references([(key, each)]) & axes.keys()}
-    varied = following | {SWEEP + key: value for key, value in (numbers | spelled).items()}
-    return Sweep(folder, trials, numbers.get("parallel"), numbers.get("halving"), varied)
+    return Sweep(folder, trials, numbers.get("parallel"), numbers.get("halving"))
 
 
-def _split(recipe: Recipe, overrides: Sequence[str]) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+def _split(recipe: Recipe, overrides: Sequence[str]) -> tuple[dict[str, Any], dict[str, Axis], dict[str, Any]]:
     """What all trials share, the values of what varies, and the sweep's own options."""
     fixed: dict[str, Any] = {}
-    first: dict[str, Any] = {}  # enough to compose the recipe, whose files may depend on what varies
-    varied, options = {}, {}
-    for key, value in dict(map(split_override, overrides)).items():
+    varied: dict[str, Axis] = {}
+    options = {}
+    for key, value in split_overrides(overrides).items():
         is_single = key == "run.dir" or key.startswith((DELETE, SWEEP))
         axis = [value] if is_single else parse_axis(key, value, recipe.search)
         if key.startswith(SWEEP):
@@ -100,19 +91,16 @@ def _split(recipe: Recipe, overrides: Sequence[str]) -> tuple[dict[str, Any], di
         elif isinstance(axis, list) and len(axis) == 1:
             fixed[key] = parse_value(axis[0])
         else:
-            varied[key] = value
-            first |= {key: parse_value(axis[0])} if isinstance(axis, list) else {}
-    in_recipe = {}
-    for key, setting in recipe.sweep(fixed | first).items():
+            varied[key] = axis
+    first = {key: parse_value(axis[0]) for key, axis in varied.items() if isinstance(axis, list)}
+    axes: dict[str, Axis] = {}
+    for key, setting in recipe.sweep(fixed | first).items():  # which files it has may depend on what varies
         if key in OPTIONS:
             options.setdefault(key, setting.value)
         elif key not in fixed:
             axis = parse_axis(key, setting.value, recipe.search)
-            if isinstance(axis, list) and key in PATH_KEYS:
-                in_recipe[key] = [setting.document.locate(key, choice) for choice in axis]
-            else:
-                in_recipe[key] = setting.value
-    return fixed, in_recipe | varied, options
+            axes[key] = [setting.document.locate(key, choice) for choice in axis] if isinstance(axis, list) else axis
+    return fixed, axes | varied, options
 
 
 def _value(key: str, setting: Setting, around: Mapping[str, Setting]) -> Any:
@@ -123,7 +111,10 @@ def _value(key: str, setting: Setting, around: Mapping[str, Setting]) -> Any:
 def _option(name: str, value: object) -> int:
     if name not in OPTIONS:
         known = [f"sweep.{option}" for option in OPTIONS]
-        raise UserError(f"sweep.{name} is not a known key.{suggest(f'sweep.{name}', known)} Use {', '.join(known)}.")
+        raise UserError(
+            f"sweep.{name} is not a known key.{suggest(f'sweep.{name}', known)} "
+            f"Use {', '.join(known)}; to vary a key, write key=a,b."
+        )
     if not re.fullmatch(r"\d{1,100}", str(value)) or (number := int(str(value))) < OPTIONS[name]:
         raise UserError(f"sweep.{name}={value}: expected a whole number, at least {OPTIONS[name]}.")
     return number

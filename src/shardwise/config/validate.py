@@ -18,6 +18,7 @@ MOST_KEYS = 2000  # in a file
 
 _NO_ACCUMULATION = " Set train.batch_size (examples per step) and compute.micro_tokens; accumulation follows from them."
 _OWN_OPTIONS = " The engines' files are generated. Set options under {}, or `shardwise import` your file."
+_IN_A_FOLDER = " In defaults, a recipe in a folder is ./FOLDER/FILE.yaml, or begins with `# @package _global_`."
 _HINTS = {
     **dict.fromkeys(("accum", "per_device"), _NO_ACCUMULATION),
     **dict.fromkeys(("deepspeed", "zero_optimization"), _OWN_OPTIONS.format(DEEPSPEED)),
@@ -91,8 +92,8 @@ def _unknown(key: str) -> str | None:
     if inside := _keys_under(key):
         return f"{key} is a section, not a key. Set one of {', '.join(inside)}."
     hints = [hint for word, hint in _HINTS.items() if word in key]
-    if key.partition(".")[2] in known:
-        hints.append(f" Did you mean {key.partition('.')[2]}? A file in a folder needs `# @package _global_` for that.")
+    if (inner := key.partition(".")[2]) in known:
+        hints.append(f" Did you mean {inner}?{_IN_A_FOLDER}")
     hints += [f" Did you mean {other}?" for other in known if other.split(".")[-1] == key.split(".")[-1]]
     spelled = [other.removesuffix(".name") for other in known] + list(known)
     return f"{key} is not a known key.{(hints or [suggest(key, spelled)])[0]}"

@@ -2,7 +2,7 @@
 
 import re
 from difflib import SequenceMatcher
-from functools import partial
+from functools import cache, partial
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ValidationError
@@ -11,7 +11,7 @@ from shardwise.config.brackets import parse_brackets
 from shardwise.config.schema.arguments import as_spelled
 from shardwise.config.schema.refused_options import REFUSED, Verdict
 from shardwise.config.text import flatten, nest, shortened
-from shardwise.spec.options import AIO, DEEPSPEED, FSDP, MOST_ELEMENTS, OPTIONS
+from shardwise.spec.options import AIO, DEEPSPEED, FSDP, MOST_ELEMENTS, OPTIONS, SECTIONS
 
 _VERDICTS = {key: Verdict("tunable", key) for key in OPTIONS} | REFUSED
 # DeepSpeed takes a name with or without the first, Accelerate adds the second, and torch's methods have the third.
@@ -42,6 +42,14 @@ def classify(section: str, name: str) -> Verdict:
         example = next(key for key in inside if key in OPTIONS)
         return Verdict("unknown", None, f"that is a section, not an option. Name one in it, such as {example}")
     return Verdict("unknown", None, f"no such option is known.{_nearest(shortened(wanted), names)}")
+
+
+@cache
+def full_name(key: str) -> str:
+    """An option has several spellings, and any of them overrides another. Other keys have one."""
+    section = next((section for section in SECTIONS if key.startswith(f"{section}.")), None)
+    verdict = section and classify(section, key.removeprefix(f"{section}."))
+    return str(verdict.key) if verdict and verdict.kind == "tunable" else key
 
 
 def option_value(key: str, given: Any) -> bool | int:

@@ -33,7 +33,7 @@ _PRECISION, _STRATEGY, _OFFLOAD = _owned("compute.precision"), _owned("strategy"
 _RECOMPUTATION = _owned("compute.gradient_checkpointing")
 _CHANGES_THE_RESULT = "it would change what is learned"
 _NOT_RUN = "Shardwise's engine and checkpoints have not been checked with it"
-_SAVING = _needless("Shardwise saves and exports in a format of its own")
+_SAVING = _needless("Shardwise sets what saving needs")
 _LOGGING = _needless("Shardwise logs each step itself, and monitor.profile times it")
 
 _DEEPSPEED = {
