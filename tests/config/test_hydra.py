@@ -18,6 +18,7 @@ from shardwise.config.recipes import read_recipe
 from shardwise.config.sweep import compose_sweep
 from shardwise.config.text import flatten
 from shardwise.errors import UserError
+from shardwise.sweep.results import TrialStatus, _reproducing_command
 from tests.processes import SHARDWISE, run
 
 
@@ -169,6 +170,12 @@ def test_the_command_that_plan_prints_keeps_a_labs_choices():
     _, _, *words = shlex.split(json.loads(printed("plan", *settings, "--json"))["command"])
     planned, suggested = (yaml.safe_load(printed("train", *each, "--cfg")) for each in (settings, words))
     assert [suggested[key] for key in ("strategy", "offload")] == [planned[key] for key in ("strategy", "offload")]
+
+
+def test_the_command_that_repeats_a_trial_needs_neither_the_lab_nor_the_recipe():
+    overrides = {"optim": "bold", "method": "wide", "size": "1b", "method.alpha": "${size}", "strategy": "ddp"}
+    trial = TrialStatus(dir=Path("sweep/trial"), overrides=overrides | {"train.seed": "1"}, state="finished")
+    assert shlex.split(_reproducing_command(trial))[3:-1] == ["strategy=ddp", "train.seed=1"]
 
 
 def test_any_spelling_of_an_engines_option_overrides_another():

@@ -13,7 +13,9 @@ from pydantic import BaseModel, Field
 
 from shardwise.commands.status import run_status
 from shardwise.commands.stop import stop_holder, stop_jobs
+from shardwise.config import Config
 from shardwise.config.documents import PATH_KEYS
+from shardwise.config.groups import group_choices
 from shardwise.config.schema.evaluation import LOSS
 from shardwise.errors import UserError
 from shardwise.files import typed_path, write_csv
@@ -135,11 +137,18 @@ def _not_comparable(trials: list[TrialStatus], select: str) -> str | None:
 
 
 def _reproducing_command(trial: TrialStatus) -> str:
-    """The trial's config.yaml holds everything. Its overrides are repeated for the reader, but for relative paths."""
-    overrides = [f"{key}={value}" for key, value in trial.overrides.items() if key not in PATH_KEYS]
+    """The trial's config.yaml holds everything. Its overrides are repeated for the reader, where they stand alone."""
+    overrides = [f"{key}={value}" for key, value in trial.overrides.items() if _stands_alone(key, value)]
     again = trial.dir.parent.with_name(f"{trial.dir.parent.name}-{trial.dir.name}")
     command = "submit" if trial.job_id else "train"
     return shlex.join(["shardwise", command, str(RunFolder(trial.dir).config_file), *overrides, f"run.dir={again}"])
+
+
+def _stands_alone(key: str, value: str) -> bool:
+    """A relative path, a variable or a lab's own choice means something only beside the sweep's recipe."""
+    section, dot, _ = key.partition(".")
+    is_ours = section in Config.model_fields and (bool(dot) or value in group_choices(key))
+    return is_ours and key not in PATH_KEYS and "${" not in value
 
 
 def _table(result: SweepStatus) -> Iterator[list[object]]:
