@@ -9,11 +9,11 @@ from typing import Any, Literal
 from shardwise.checkpoint.export import export as export_run
 from shardwise.commands.evaluate import Queued
 from shardwise.commands.evaluate import evaluate as evaluate_target
-from shardwise.commands.evaluate_after import evaluate_after
+from shardwise.commands.evaluate.after import evaluate_after
 from shardwise.commands.launch import launch as launch_script
+from shardwise.commands.launch.settings import compose_script, compose_script_sweep, user_script
 from shardwise.commands.plan import Plan
 from shardwise.commands.plan import plan as make_plan
-from shardwise.commands.script_settings import compose_script, compose_script_sweep, user_script
 from shardwise.commands.status import RunStatus, status
 from shardwise.commands.submit import Submitted
 from shardwise.commands.submit import submit as submit_config

@@ -28,7 +28,7 @@ def evaluate(
 ) -> None:
     """Score the base and the tuned model side by side on held-out data."""
     from shardwise.commands import evaluate as api
-    from shardwise.commands.evaluate_after import evaluate_after
+    from shardwise.commands.evaluate.after import evaluate_after
 
     target, settings, config_dirs = target.removeprefix("model="), settings or [], config_dirs or []
     with exit_when_interrupted():

@@ -57,7 +57,7 @@ def launch(
     after: After = None,
 ) -> None:
     """Run your own script with a strategy, an offload and a cluster."""
-    from shardwise.commands.script_settings import compose_script, compose_script_sweep, heeded_settings, user_script
+    from shardwise.commands.launch.settings import compose_script, compose_script_sweep, heeded_settings, user_script
 
     own = user_script(script, context.meta[_ARGUMENTS])
     submit = submit or after is not None

@@ -6,12 +6,12 @@ from pathlib import Path
 from pydantic import Field
 
 from shardwise.commands.chain import foreseen, run_to_wait_for, starts_from_awaited
+from shardwise.commands.chain.waiting import Wait, ask_about_waiting
 from shardwise.commands.inputs import find_run
 from shardwise.commands.pipeline import Pipeline, PreparedRun
 from shardwise.commands.queueing import ask_slurm, queue_jobs, write_for_slurm
 from shardwise.commands.shards import write_shards_job
 from shardwise.commands.status import RunStatus, run_status
-from shardwise.commands.waiting import Wait, ask_about_waiting
 from shardwise.commands.write import record_finished, write_waiting_run
 from shardwise.config import Config
 from shardwise.data.prepare import download_sources, is_prepared, source_bytes

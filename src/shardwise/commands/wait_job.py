@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from shardwise.commands.chain import why_it_will_not_finish
+from shardwise.commands.chain.waiting import Evaluation, Wait
 from shardwise.commands.evaluate import Queued, evaluate
 from shardwise.commands.queueing import queue_jobs
 from shardwise.commands.status import run_status
 from shardwise.commands.submit import submit
-from shardwise.commands.waiting import Evaluation, Wait
 from shardwise.errors import RunError, UserError
 from shardwise.launchers.slurm.client import QueueFullError, patiently
 from shardwise.launchers.slurm.jobs import read_job

@@ -13,16 +13,16 @@ from pathlib import Path
 from typing import Self
 
 from shardwise.commands.chain import run_to_wait_for
+from shardwise.commands.chain.waiting import Wait, ask_about_waiting
+from shardwise.commands.launch.program import Script, precision_options, settled
+from shardwise.commands.launch.settings import heeded_settings
 from shardwise.commands.pipeline import unrunnable
 from shardwise.commands.preflight import check_devices, check_for_a_script
 from shardwise.commands.preview import preview_folder, write_starter
 from shardwise.commands.provenance import new_submission
 from shardwise.commands.queueing import ask_slurm, queue_jobs
-from shardwise.commands.script_program import Script, precision_options, settled
-from shardwise.commands.script_settings import heeded_settings
 from shardwise.commands.status import RunStatus, run_status
 from shardwise.commands.train import follow
-from shardwise.commands.waiting import Wait, ask_about_waiting
 from shardwise.config import Config
 from shardwise.config.text import dump_yaml, nest
 from shardwise.errors import UserError

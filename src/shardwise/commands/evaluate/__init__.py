@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardwise.commands.evaluated import order_for
+from shardwise.commands.evaluate.target import order_for
 from shardwise.commands.queueing import slurm_name
 from shardwise.config.groups import SearchPath
 from shardwise.config.recipes import ConfigDirs

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from shardwise.commands.chain import run_to_wait_for
+from shardwise.commands.chain.waiting import Evaluation, Wait, ask_about_waiting
 from shardwise.commands.evaluate import Queued, evaluate
-from shardwise.commands.evaluated import foreseen_config
+from shardwise.commands.evaluate.target import foreseen_config
 from shardwise.commands.queueing import ask_slurm
-from shardwise.commands.waiting import Evaluation, Wait, ask_about_waiting
 from shardwise.config.groups import SearchPath
 from shardwise.config.recipes import ConfigDirs
 from shardwise.evaluation.scores import Comparison
