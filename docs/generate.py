@@ -1,11 +1,18 @@
-"""Writes the two pages that follow from the code: `python -m docs.generate`. A test holds that they are current."""
+"""Writes what follows from the code: `python -m docs.generate`. A test holds that it is current.
 
+That is two whole pages, and the blocks that other pages ask for, as docs/blocks.py describes.
+"""
+
+import os
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from pydantic_core import PydanticUndefined
 
+from docs import blocks
+from docs.blocks import row
 from shardwise.config import compose
 from shardwise.config.groups import GROUPS
 from shardwise.config.rules import conflict
@@ -68,10 +75,6 @@ FEATURES = {
     "compute.precision=pure_bf16": {"compute.precision": "pure_bf16"},
     "model.balancing_loss": {"model.balancing_loss": 0.02},
 }
-
-
-def row(*cells):
-    return "| " + " | ".join(cells) + " |"
 
 
 def choices(annotation):
@@ -144,8 +147,12 @@ def support_page():
     return "\n".join(lines) + "\n"
 
 
+FOLDER = Path(__file__).parent
+WRITTEN = {os.path.relpath(path, FOLDER): path for path in [FOLDER.parent / "README.md", *FOLDER.rglob("*.md")]}
+# Each page's text as it should be, by its path from this folder.
 PAGES = {"config.md": config_page, "support.md": support_page}
+PAGES |= {name: partial(blocks.filled, path) for name, path in sorted(WRITTEN.items()) if blocks.asked_in(path)}
 
 if __name__ == "__main__":
     for name, page in PAGES.items():
-        Path(__file__).with_name(name).write_text(page())
+        (FOLDER / name).write_text(page())

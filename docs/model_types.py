@@ -26,7 +26,7 @@ import transformers
 from huggingface_hub.errors import StrictDataclassError
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from docs.generate import row
+from docs.blocks import row
 from shardwise.admission.twin import NoTwinError, find_twin
 from shardwise.doctor.training import reference
 from shardwise.engines.ranks import Ranks

@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import sys
 
@@ -48,13 +49,25 @@ def test_json_has_the_promised_fields_and_needs_neither_torch_nor_the_hub():
 def test_the_table_ends_with_a_command_that_gives_its_first_row(capsys):
     plan(CLUSTER)
     lines = capsys.readouterr().out.splitlines()
-    first_row = lines[next(index for index, line in enumerate(lines) if line.startswith("layout")) + 1]
+    first_row = lines[next(index for index, line in enumerate(lines) if line.startswith("strategy")) + 1]
     program, verb, *settings = shlex.split(lines[-2])
     resolved = resolve(compose(None, settings), None)
     assert (program, verb) == ("shardwise", "submit")
     assert first_row.startswith(resolved.config.strategy.name)
     assert f" {resolved.prediction.memory_gib['total']:.1f} " in first_row
     assert lines[-1].startswith("It is limited by")
+
+
+def test_a_row_of_the_table_can_be_typed_as_it_is_printed(capsys):
+    plan([*CLUSTER, "parallel.pipeline=2", "compute.gradient_checkpointing=full"])
+    above, below, *rows = capsys.readouterr().out.split("\n\n")[1].splitlines()
+    starts = [word.start() for word in re.finditer(r"\S+", below)][:3]
+    keys = [(above[start:].partition(" ")[0] + below[start:].partition(" ")[0]) for start in starts]
+    assert keys == ["strategy", "compute.micro_tokens", "compute.gradient_checkpointing"]
+    for row in rows:
+        typed = [*map("=".join, zip(keys, row.split(), strict=False)), *row[below.index("with") :].split()]
+        config = compose(None, typed)
+        assert config.parallel.pipeline == 2 and config.parallel.schedule != "auto"
 
 
 def test_when_nothing_fits_it_says_what_would(capsys):

@@ -30,7 +30,8 @@ _COLOURS = {
     "logits": "yellow",
     "buffers": "white",
 }
-_LEFT_ALIGNED = ("layout", "recompute", "memory at its peak")
+_KEYS = ("strategy", "compute.\nmicro_tokens", "compute.\ngradient_checkpointing")
+_LEFT_ALIGNED = (*_KEYS, "memory at its peak", "with")
 
 
 def plan(settings: Settings = None, as_json: AsJson = False, config_dirs: ConfigDirs = None, cfg: Cfg = False) -> None:
@@ -45,9 +46,7 @@ def plan(settings: Settings = None, as_json: AsJson = False, config_dirs: Config
         print_json(result.as_json())
         return
     _print_heading(result)
-    rows = [_row(option, result.device_bytes, _compiles(result)) for option in result.candidates]
-    right = [index for index, heading in enumerate(rows[0]) if heading not in _LEFT_ALIGNED]
-    print_table([[Text(heading, "bold") for heading in rows[0]], *(list(row.values()) for row in rows)], right)
+    _print_candidates(result)
     legend = [Text.assemble((part[0].upper(), colour), f" {part}") for part, colour in _COLOURS.items()]
     out.print(
         Text.assemble("\n", Text(", ").join(legend), ". GiB adds what torch does not count. All are predictions.\n")
@@ -88,26 +87,35 @@ def _print_heading(result: "Plan") -> None:
     out.print("".join(f"{assumption}\n" for assumption in result.assumptions))
 
 
-def _row(option: "Option", capacity: float, others_compile: bool) -> dict[str, str | Text]:
+def _print_candidates(result: "Plan") -> None:
+    """A heading has two lines, since the keys' names are much wider than their values."""
+    rows = [_row(option, result) for option in result.candidates]
+    headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
+    above, _, below = zip(*(heading.rpartition("\n") for heading in headings), strict=True)
+    table: list[list[str | Text]] = [[Text(words, "bold") for words in line] for line in (above, below)]
+    table += [[row[heading] for heading in headings] for row in rows]
+    print_table(table, [index for index, heading in enumerate(headings) if heading not in _LEFT_ALIGNED])
+
+
+def _row(option: "Option", result: "Plan") -> dict[str, str | Text]:
+    """A column that is empty in every row is not printed."""
     layout, predicted = option.layout, option.predicted
-    words = [layout.strategy.name + (f"/{layout.shard_group}" if layout.shard_group else ""), *layout.qualifiers()]
-    words += ["(eager)"] if others_compile and not layout.compiled else []
-    row: dict[str, str | Text] = {
-        "layout": " ".join(words),
-        "micro": str(layout.micro_tokens),
-        "recompute": layout.checkpointing,
-        "memory at its peak": _bar(option, capacity),
+    settings = layout.overrides() | ({"compute.compile": "false"} if _compiles(result) and not layout.compiled else {})
+    chosen = {heading: str(settings.pop(heading.replace("\n", ""))) for heading in _KEYS}
+    device_hours = "CPU-hours" if option.config.hardware.is_cpu else "GPU-hours"
+    return {
+        **chosen,
+        "memory at its peak": _bar(option, result.device_bytes),
         "GiB": f"{predicted.memory_gib['total']:,.1f}",
         "fits": "yes" if predicted.fits else Text("no", "red"),
-        "host GiB": f"{predicted.host_gib:,.1f}",
-        "NVMe GiB": f"{predicted.nvme_gib:,.0f}",
-        "tokens/s/device": f"{predicted.tokens_per_s_per_device:,.0f}",
-        "MFU": f"{predicted.mfu:.0%}" if predicted.mfu else "-",
+        "host\nGiB": f"{predicted.host_gib:,.1f}",
+        "NVMe\nGiB": f"{predicted.nvme_gib:,.0f}" if predicted.nvme_gib else "",
+        "tokens/s\na device": f"{predicted.tokens_per_s_per_device:,.0f}",
+        "MFU": f"{predicted.mfu:.0%}" if predicted.mfu else "",
+        "hours": f"{predicted.hours:,.2f}" if predicted.hours else "",
+        device_hours: f"{predicted.gpu_hours:,.1f}" if predicted.hours else "",
+        "with": " ".join(f"{key}={value}" for key, value in settings.items()),
     }
-    if predicted.hours:
-        device_hours = "CPU-hours" if option.config.hardware.is_cpu else "GPU-hours"
-        row |= {"hours": f"{predicted.hours:,.2f}", device_hours: f"{predicted.gpu_hours:,.1f}"}
-    return row
 
 
 def _bar(option: "Option", capacity: float) -> Text:
