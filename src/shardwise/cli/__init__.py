@@ -1,6 +1,7 @@
 """Argument parsing and printing, nothing else."""
 
 import errno
+import gc
 import io
 import logging
 import sys
@@ -65,6 +66,7 @@ class _PrintToStderr(logging.Handler):
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # or a third of each command's imports goes to searching their objects for garbage
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # users' text may hold anything
     logger = logging.getLogger("shardwise")

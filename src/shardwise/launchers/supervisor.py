@@ -4,6 +4,7 @@ It runs that command in its own process, and so is the parent of the node's rank
 ends them if they hang, and notes how they ended. On the first node it also holds the lock and records the verdict.
 """
 
+import gc
 import itertools
 import logging
 import math
@@ -71,9 +72,9 @@ class Supervisor:
 
     def _launch(self) -> int:
         try:
-            from accelerate.commands.accelerate_cli import main as accelerate
+            from accelerate.commands.launch import main as launch  # its other commands would import transformers
 
-            accelerate()
+            launch()
         except SystemExit as exit_:
             return exit_.code if isinstance(exit_.code, int) else 1
         except Exception as error:
@@ -183,8 +184,10 @@ def send_to_groups(ranks: list[psutil.Process], *numbers: signal.Signals) -> Non
 
 
 def main(kind: type[Supervisor] = Supervisor) -> int:
+    gc.set_threshold(100_000)  # or a quarter of torch's import goes to searching its objects for garbage
     log_to_stdout()
-    node, sys.argv, folder = int(sys.argv[1]), sys.argv[2:], Path.cwd().parent  # run.sh works in launch/
+    node, folder = int(sys.argv[1]), Path.cwd().parent  # run.sh works in launch/
+    sys.argv = ["accelerate launch", *sys.argv[4:]]
     try:
         return kind(RunFolder(folder), node).run()
     except (UserError, RunError) as error:
