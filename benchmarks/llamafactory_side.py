@@ -1,7 +1,7 @@
 """LLaMA-Factory's half of a comparison: `PYTHON -m benchmarks.llamafactory_side JOB.json`, on one CPU process.
 
-It takes the job of `trl_side.py`, and leaves a result of the same form. It pins older libraries than Shardwise needs, so
-PYTHON is that of an environment of its own, and nothing here imports Shardwise.
+It takes the job of `trl_side.py`, and leaves a result of the same form. It pins older libraries than Shardwise needs,
+so PYTHON is that of an environment of its own, and nothing here imports Shardwise.
 
 Unlike TRL, it pads each micro-batch to a multiple of 8 tokens, and has no setting against that.
 """

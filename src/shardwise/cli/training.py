@@ -151,12 +151,20 @@ def sweep(
 def recipes(
     name: Annotated[str | None, typer.Argument(help="Print this recipe.", autocompletion=complete_recipe)] = None,
     config_dirs: ConfigDirs = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Copy the recipe there, with the data that it names.")
+    ] = None,
 ) -> None:
-    """List the recipes, and with --config-dir the choices that it adds; or print one recipe."""
+    """List the recipes, and with --config-dir the choices that it adds; or print or copy one recipe."""
     from shardwise.config import recipes as api
     from shardwise.config.groups import SearchPath
 
     search = SearchPath.of(config_dirs or ())
+    if output:
+        from shardwise.commands.copy_recipe import copy_recipe
+
+        print(*copy_recipe(name, search, output), sep="\n")
+        return
     if name:
         print(api.recipe_text(api.find_recipe(name, search)), end="")
         return
