@@ -24,9 +24,9 @@ Word = Annotated[str, AfterValidator(_one_line)]
 
 class Cluster(Section):
     name: str = Field("local", description="`local`, `slurm`, a shipped site, or your own profile's YAML file.")
-    nodes: int = Field(1, ge=1, description="Machines.")
+    nodes: int = Field(1, ge=1, description="The number of machines.")
     devices: Literal["auto"] | Annotated[int, Field(gt=0, le=MOST_DEVICES_PER_NODE)] = Field(
-        "auto", description="Devices per node; processes, where there is no GPU."
+        "auto", description="GPUs per node; processes, where there is no GPU."
     )
     slurm_cluster: Word | None = Field(None, description="SLURM's `-M`, where one login node serves several clusters.")
     partition: Word | None = Field(None, description="SLURM partition.")
@@ -46,20 +46,29 @@ class Cluster(Section):
         "gpus-per-node", description="The `sbatch` option that asks for GPUs; `none` where whole nodes include them."
     )
     gpu_type: Word | None = Field(None, description="SLURM's name for the GPU. Default: found with `sinfo`.")
-    cpus_per_device: int | None = Field(None, ge=1, le=2**16, description="Default: 8, or what the node has.")
+    cpus_per_device: int | None = Field(
+        None, ge=1, le=2**16, description="CPU cores to ask for. Default: 8, or what the node has."
+    )
     memory_per_device_gib: int | None = Field(
         None, ge=0, le=2**20, description="Host memory to ask for; 0 leaves it to SLURM. Default: from the plan."
     )
     host_suffix: Word = Field("", description="Added to the first node's name to reach it on the fast network.")
     container: str | None = Field(None, description="What runs the workers, such as `apptainer exec --nv my.sif`.")
     warn_seconds: int | None = Field(
-        None, ge=1, le=65535, description="Save this long before the time limit. Default: from it and the plan."
+        None,
+        ge=1,
+        le=65535,
+        description="Save a checkpoint this long before the time limit. Default: from that limit and the plan.",
     )
-    max_requeues: int = Field(20, ge=0, description="How often one submission may start again. For a script, 0.")
+    max_requeues: int = Field(20, ge=0, description="How often a job may be requeued to resume. For a script, 0.")
     max_queued: int | None = Field(
-        None, ge=1, description="The site's limit on your waiting and running jobs. A larger sweep feeds itself."
+        None,
+        ge=1,
+        description="The site's limit on your waiting and running jobs. A larger sweep submits trials as others end.",
     )
-    login_data_mib: float = Field(1024, ge=0, description="`submit` tokenises larger data in a CPU job.")
+    login_data_mib: float = Field(
+        1024, ge=0, description="Data above this size is tokenised by a CPU job, not on the login node."
+    )
     cpu_partition: Word | None = Field(None, description="The partition of CPU jobs. Default: `cluster.partition`.")
     cpu_sbatch: Lines = Field([], description="Extra `#SBATCH` options of CPU jobs, such as their own `--account`.")
 

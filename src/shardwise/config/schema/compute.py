@@ -14,7 +14,7 @@ MOST_TILES = 64  # the tiles' gradients are summed in the dtype that they are co
 
 
 class Strategy(Section):
-    name: StrategyName = Field("auto", description="How the training state is spread over the devices.")
+    name: StrategyName = Field("auto", description="DDP, a DeepSpeed ZeRO stage or an FSDP sharding mode.")
     deepspeed: DeepSpeedOptions = Field(
         {}, description="DeepSpeed's [own options](strategies.md#the-engines-own-options), by their path in its JSON."
     )
@@ -30,9 +30,9 @@ Degree = Literal["auto"] | Annotated[int, Field(ge=1)]
 
 
 class Parallel(Section):
-    tensor: Degree = Field("auto", description="Devices that split each matrix.")
-    context: Degree = Field("auto", description="Devices that split each micro-batch's tokens.")
-    pipeline: Degree = Field("auto", description="Stages that split the layers.")
+    tensor: Degree = Field("auto", description="Tensor parallelism: devices that split each matrix.")
+    context: Degree = Field("auto", description="Context parallelism: devices that split a micro-batch's tokens.")
+    pipeline: Degree = Field("auto", description="Pipeline parallelism: stages that split the layers.")
     schedule: Literal["auto", "layerwise", "gpipe", "1f1b", "interleaved"] = Field(
         "auto", description="The pipeline's schedule. `auto` takes the faster of `1f1b` and `interleaved`."
     )
@@ -51,7 +51,7 @@ class Parallel(Section):
 
 
 class Offload(Section):
-    name: OffloadName = Field("none", description="What leaves the device, and where to.")
+    name: OffloadName = Field("none", description="What is offloaded from the device, to the CPU's memory or to NVMe.")
     path: LocalPath | None = Field(None, description="A folder on a fast local disk, for `offload=nvme`.")
     aio: AioOptions = Field(
         {}, description="How DeepSpeed reads and writes that disk, such as `offload.aio.queue_depth`."
@@ -65,15 +65,21 @@ def _checkpointing_switch(value: Any) -> Any:
 class Compute(Section):
     precision: PrecisionName = Field(
         "auto",
-        description="`bf16` and [`fp16`](gpus.md#fp16) keep fp32 master weights, gradients and Adam state; "
-        "`pure_bf16` does not.",
+        description="`bf16` and [`fp16`](gpus.md#fp16) are mixed precision, with fp32 master weights, gradients and "
+        "Adam state; `pure_bf16` has none of those.",
     )
     micro_tokens: Literal["auto"] | Annotated[int, Field(gt=0, le=MOST_COUNT)] = Field(
-        "auto", description="Tokens computed at once per data-parallel replica, after sharing."
+        "auto",
+        description="The micro-batch size in tokens, per data-parallel replica; a shared prefix counts once. "
+        "A smaller one takes less memory and more gradient accumulation, and gives the same result.",
     )
     gradient_checkpointing: Annotated[
         Literal["auto", "none", "selective", "full"], BeforeValidator(_checkpointing_switch)
-    ] = Field("auto", description="Recompute activations in the backward pass; `true` and `false` work too.")
+    ] = Field(
+        "auto",
+        description="Gradient (activation) checkpointing recomputes activations in the backward pass, to save memory. "
+        "`true` and `false` work too.",
+    )
     offload_activations: Literal["auto"] | bool = Field(
         "auto",
         description="Keep the layers' saved inputs in host memory, for [long contexts](long-contexts.md): `true`, "
@@ -91,7 +97,7 @@ class Compute(Section):
     )
     fused_loss: bool = Field(True, description="Compute the loss in chunks, never holding all logits.")
     fused_optimizer: bool = Field(True, description="Use AdamW's fused kernel.")
-    share_prefixes: bool = Field(True, description="Compute once the tokens that examples begin with alike.")
+    share_prefixes: bool = Field(True, description="Compute a prefix that examples share only once.")
 
     @property
     def asked_tiles(self) -> int:

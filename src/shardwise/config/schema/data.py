@@ -93,20 +93,24 @@ class Data(Section):
     )
     split: str | None = Field(None, description="The split to train on, by file name or column. Default: train.")
     encoding: Encoding | None = Field(None, description="The character set of text files, such as `cp1254`.")
-    max_length: int = Field(2048, ge=2, description="The longest example, in tokens.")
+    max_length: int = Field(2048, ge=2, description="The maximum sequence length, in tokens.")
     overflow: Literal["drop", "truncate", "error"] | None = Field(None, description="What to do with longer examples.")
     columns: Columns = Columns()
     system: str | None = Field(None, description="A system prompt for rows without one.")
     template_args: TemplateArguments = Field(
         {}, description="Arguments of the chat template, such as `data.template_args.enable_thinking=false`."
     )
-    train_on: Literal["replies", "last_reply", "all"] = Field("replies", description="Which tokens get a label.")
-    message_weights: Literal["use", "ignore"] = Field(
-        "use", description="Whether a message's `weight` (0 or 1) is heeded."
+    train_on: Literal["replies", "last_reply", "all"] = Field(
+        "replies", description="Which tokens the loss is computed on; the others are masked."
     )
-    eval_path: Sources = Field(None, description="Held-out data.")
+    message_weights: Literal["use", "ignore"] = Field(
+        "use", description="Whether a message's `weight` (0 or 1) is used."
+    )
+    eval_path: Sources = Field(None, description="Held-out (validation) data, in the forms of `data.path`.")
     eval_split: str | None = Field(None, description="The split of `data.eval_path`. Default: validation, or test.")
-    eval_fraction: float = Field(0.0, ge=0, lt=1, description="Share of `data.path` to hold out instead.")
+    eval_fraction: float = Field(
+        0.0, ge=0, lt=1, description="Share of `data.path` to hold out for validation instead."
+    )
 
     @property
     def holds_out(self) -> bool:

@@ -30,7 +30,7 @@ def _count(value: Any) -> Any:
 
 class Eval(Section):
     every_steps: int | None = Field(
-        None, ge=1, description="Evaluate this often, and first and last. Default: 4 to 10 times in a run."
+        None, ge=1, description="Evaluate every N steps, and at both ends. Default: 4 to 10 times in a run."
     )
     generate: Annotated[int | Literal["all"], BeforeValidator(_count)] | None = Field(
         None, description="How many held-out prompts to answer, or `all`. Default: all if a metric is named, or none."
@@ -46,7 +46,9 @@ class Eval(Section):
         description="What makes a step the best: `eval_loss`, `reward_accuracy`, `reward_margin`, the metric's name, "
         "or `NAME/SET`.",
     )
-    patience: int | None = Field(None, ge=1, description="End the run after this many evaluations with no gain.")
+    patience: int | None = Field(
+        None, ge=1, description="Early stopping: end the run after this many evaluations with no gain."
+    )
     prompts: Lines = Field([], description="Prompts that the base and the tuned model answer when the run ends.")
 
     @property

@@ -23,19 +23,19 @@ class Model(Section):
     new_tokens: Names = Field([], description="Tokens to add to the tokenizer and the model, as `[<plan>,</plan>]`.")
     config: ConfigChanges = Field({}, description="Changes to config.json, such as `model.config.rope_theta=1000000`.")
     chat_template: LocalPath | None = Field(None, description="A Jinja file to use instead of the model's template.")
-    balancing_loss: float = Field(0.0, ge=0, description="Weight of a mixture's own expert-balancing loss.")
+    balancing_loss: float = Field(0.0, ge=0, description="Weight of an MoE router's auxiliary load-balancing loss.")
     trust_remote_code: bool = Field(False, description="Run the Python files that come with the model.")
 
 
 class Method(Section):
-    name: MethodName = Field("full", description="Train every weight, low-rank adapters, or adapters on a 4-bit model.")
-    rank: int = Field(16, ge=1, le=2**20, description="Rank of the adapters.")
-    alpha: float | None = Field(None, gt=0, description="Adapters are scaled by alpha / rank. Default: twice the rank.")
-    dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on the adapters' input.")
+    name: MethodName = Field("full", description="Full fine-tuning, LoRA adapters, or QLoRA on a 4-bit model.")
+    rank: int = Field(16, ge=1, le=2**20, description="The LoRA rank, `r`.")
+    alpha: float | None = Field(None, gt=0, description="LoRA's alpha; the scale is alpha / rank. Default: 2 x rank.")
+    dropout: float = Field(0.0, ge=0, lt=1, description="LoRA dropout, on the adapters' input.")
     targets: Names = Field(
         list(LLAMA_TARGETS),
         min_length=1,
-        description="The linear layers that get adapters, and `experts`. `all`, like the default, is every attention, "
+        description="LoRA's target modules: linear layers, and `experts`. `all`, like the default, is every attention, "
         "mixer and MLP projection, whatever the model calls them. `embed_tokens` and `lm_head` are trained whole.",
     )
 
@@ -75,7 +75,8 @@ class Train(Section):
         8,
         ge=1,
         le=MOST_COUNT,
-        description="Examples per optimizer step, over all devices. With `train.tokens`, full-length ones' worth.",
+        description="The global batch size: examples per optimizer step, over all devices. Gradient accumulation "
+        "follows from it and `compute.micro_tokens`. With `train.tokens`, it counts examples of `data.max_length`.",
     )
     epochs: float = Field(1.0, gt=0, le=10**9, description="Passes over the data.")
     steps: int | None = Field(None, ge=1, le=MOST_COUNT, description="Optimizer steps; wins over `train.epochs`.")
@@ -110,17 +111,24 @@ class Train(Section):
 
 
 class Optim(Section):
-    lr: float = Field(2e-5, gt=0, description="Peak learning rate. Adapters: 2e-4. Other objectives have their own.")
+    lr: float = Field(
+        2e-5,
+        gt=0,
+        description="The peak learning rate. The default is 2e-4 for LoRA, and each preference objective has its own.",
+    )
     betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], BeforeValidator(listed)] = Field(
         [0.9, 0.999], min_length=2, max_length=2, description="AdamW's two decay rates."
     )
     eps: float = Field(1e-8, gt=0, description="AdamW's epsilon.")
-    weight_decay: float = Field(0.0, ge=0, description="Applied to matrices only.")
-    max_grad_norm: float = Field(1.0, ge=0, description="Gradients are clipped to this norm; 0 turns clipping off.")
+    weight_decay: float = Field(0.0, ge=0, description="AdamW's weight decay, on matrices only.")
+    max_grad_norm: float = Field(1.0, ge=0, description="The norm for gradient clipping; 0 turns it off.")
     schedule: Literal["constant", "linear", "cosine", "wsd"] = Field(
-        "cosine", description="The rate after the warm-up. `wsd` stays at the peak, and then falls linearly."
+        "cosine",
+        description="The learning rate schedule after the warmup. `wsd` stays at the peak, then decays linearly.",
     )
-    decay_ratio: float = Field(0.1, gt=0, le=1, description="Share of the steps in which `wsd` falls.")
-    min_lr_ratio: float = Field(0.0, ge=0, le=1, description="The share of the peak that the rate falls to.")
-    warmup_steps: int | None = Field(None, ge=0, le=MOST_COUNT, description="Wins over `optim.warmup_ratio`.")
-    warmup_ratio: float = Field(0.03, ge=0, le=1, description="Share of the steps spent warming up.")
+    decay_ratio: float = Field(0.1, gt=0, le=1, description="Share of the steps in which `wsd` decays.")
+    min_lr_ratio: float = Field(0.0, ge=0, le=1, description="The final learning rate, as a share of the peak.")
+    warmup_steps: int | None = Field(
+        None, ge=0, le=MOST_COUNT, description="Steps of learning rate warmup; wins over `optim.warmup_ratio`."
+    )
+    warmup_ratio: float = Field(0.03, ge=0, le=1, description="Share of the steps for the learning rate's warmup.")

@@ -55,7 +55,7 @@ _DEEPSPEED = {
     "steps_per_print wall_clock_breakdown memory_breakdown dump_state log_level timers": _LOGGING,
     "flops_profiler comms_logger": _LOGGING,
     "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer": _needless("the optimizer is always torch's AdamW"),
-    "autotuning elasticity": _needless("`shardwise plan` chooses the layout, and a run continues on any other"),
+    "autotuning elasticity": _needless("`shardwise plan` chooses the layout, and a run resumes on any other"),
     "vocabulary_size disable_allgather": _needless("it has no effect on training"),
     "prescale_gradients gradient_predivide_factor gradient_allreduce_op": _needless(
         "Shardwise scales the gradients itself"

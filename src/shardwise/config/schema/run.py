@@ -13,11 +13,11 @@ TRACKERS = ("tensorboard", "wandb", "mlflow")  # each is also the name of its mo
 
 
 class CheckpointSettings(Section):
-    every_steps: int | None = Field(None, ge=1, description="Save after every this many steps.")
-    every_minutes: float | None = Field(15.0, gt=0, description="Save when this long has passed; `null` for never.")
-    keep: int = Field(2, ge=1, description="Whole checkpoints to keep.")
+    every_steps: int | None = Field(None, ge=1, description="Save a checkpoint every N steps.")
+    every_minutes: float | None = Field(15.0, gt=0, description="Save a checkpoint every N minutes; `null` for never.")
+    keep: int = Field(2, ge=1, description="How many of the newest checkpoints to keep, to resume from.")
     export_every_epochs: float | None = Field(
-        None, gt=0, description="Keep a weights-only model in `exports/` after every this many epochs."
+        None, gt=0, description="Keep a weights-only model in `exports/` every N epochs."
     )
 
 
@@ -60,8 +60,12 @@ def _window(text: str) -> range:
 
 
 class Run(Section):
-    dir: LocalPath | None = Field(None, description="The run folder. Default: `runs/<recipe>-<hash>`.")
-    stop_after: int | None = Field(None, ge=1, description="Save and stop after this step, for this launch only.")
+    dir: LocalPath | None = Field(
+        None, description="The run folder; a run that is already there is resumed. Default: `runs/<recipe>-<hash>`."
+    )
+    stop_after: int | None = Field(
+        None, ge=1, description="Save and stop after this step; the run can be resumed later."
+    )
     skip_steps: Annotated[list[PositiveInt] | None, BeforeValidator(listed)] = Field(
         None, description="Steps that make no update, such as one whose loss is NaN. Default: those given before."
     )
