@@ -90,13 +90,13 @@ def test_fp16_takes_the_place_of_bf16_where_runs_would_use_it(settings):
 @pytest.mark.parametrize(
     ("setting", "name", "reason"),
     [
-        ("cluster.devices=1", "fsdp_full_shard tensor=2", "needs 2 devices"),
-        ("cluster.devices=6", "fsdp_full_shard tensor=2 context=2", "needs a multiple of 4 devices"),
-        ("cluster.devices=3", "fsdp_full_shard tensor=3", "cannot be split"),
-        ("cluster.devices=3", "fsdp_full_shard pipeline=3", None),
+        ("cluster.devices=1", "fsdp_full_shard parallel.tensor=2", "needs 2 devices"),
+        ("cluster.devices=6", "fsdp_full_shard parallel.tensor=2 parallel.context=2", "needs a multiple of 4 devices"),
+        ("cluster.devices=3", "fsdp_full_shard parallel.tensor=3", "cannot be split"),
+        ("cluster.devices=3", "fsdp_full_shard parallel.pipeline=3", None),
         ("strategy=zero3", "zero3 offload=nvme", "offload.path"),
-        ("strategy=zero2", "zero2 compile=true", "compute.compile=true"),
-        ("compute.compile=true", "zero2 compile=true", None),
+        ("strategy=zero2", "zero2 compute.compile=true", "compute.compile=true"),
+        ("compute.compile=true", "zero2 compute.compile=true", None),
     ],
 )
 def test_a_case_that_cannot_run_says_why(setting, name, reason):
@@ -114,9 +114,9 @@ def test_a_node_says_what_software_it_lacks(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CXX", raising=False)
     lacks = {name: equipment.lack(case.config, cpu) for name, case in by_name(config).items()}
-    assert lacks["ddp"] is lacks["zero3"] is lacks["fsdp_full_shard precision=pure_bf16"] is None
+    assert lacks["ddp"] is lacks["zero3"] is lacks["fsdp_full_shard compute.precision=pure_bf16"] is None
     assert "bitsandbytes" in lacks["ddp method=qlora"]
-    assert "compiler" in lacks["zero2 compile=true"] and "compiler" in lacks["zero3 offload=nvme"]
+    assert "compiler" in lacks["zero2 compute.compile=true"] and "compiler" in lacks["zero3 offload=nvme"]
     monkeypatch.setattr(equipment, "find_spec", lambda name: None)
     assert "DeepSpeed" in equipment.lack(by_name(config)["zero1"].config, cpu)
 
@@ -145,8 +145,8 @@ def test_any_one_difference_fails_a_case(measure, value):
 def test_a_fast_path_that_is_left_out_on_a_gpu_is_a_warning():
     found = by_name(check("hardware=h100_80gb", "strategy=ddp"))
     case, compiled = (
-        found["ddp precision=bf16 checkpointing=full"],
-        found["ddp precision=bf16 compile=true method=lora"],
+        found["ddp compute.precision=bf16 compute.gradient_checkpointing=full"],
+        found["ddp compute.precision=bf16 compute.compile=true method=lora"],
     )
     fused = ["fused_head_gradient", "fused_loss", "fused_norm", "fused_optimizer"]
 
@@ -199,8 +199,12 @@ def test_ranks_that_cannot_start_are_one_failure():
 
 @pytest.mark.slow
 def test_every_case_holds_but_those_with_a_fault(tmp_path):
-    hung, crashed, unreduced = "fsdp_no_shard", "zero3 saved and continued", "ddp precision=bf16 checkpointing=full"
-    scaled = {"fsdp_shard_grad_op": "times1.001", "zero2 precision=bf16 method=lora": "times1.05"}
+    hung, crashed, unreduced = (
+        "fsdp_no_shard",
+        "zero3 saved and resumed",
+        "ddp compute.precision=bf16 compute.gradient_checkpointing=full",
+    )
+    scaled = {"fsdp_shard_grad_op": "times1.001", "zero2 compute.precision=bf16 method=lora": "times1.05"}
     faults = {hung: "hang", crashed: "segfault", unreduced: "unreduced", **scaled}
     found = by_topic(shardwise(*with_faults(faults), "monitor.hang_minutes=0.5", "--json", expect=1, timeout=1200))
 
@@ -222,7 +226,7 @@ def test_every_case_holds_but_those_with_a_fault(tmp_path):
 
 @pytest.mark.slow
 def test_ctrl_c_prints_what_is_known_and_ends_even_a_frozen_rank(tmp_path):
-    frozen = "ddp method=lora checkpointing=selective"
+    frozen = "ddp method=lora compute.gradient_checkpointing=selective"
     with started([SHARDWISE, *with_faults({frozen: "freeze"}), "strategy=ddp"]) as command:
         wait_until(lambda: psutil.STATUS_STOPPED in processes_of(tmp_path).values(), 600, pause=1)
         command.send_signal(signal.SIGINT)
@@ -237,7 +241,7 @@ def test_ctrl_c_prints_what_is_known_and_ends_even_a_frozen_rank(tmp_path):
 
 @pytest.mark.system
 def test_one_job_goes_on_after_a_rank_of_its_second_node_is_killed(sandbox, tmp_path):
-    faults = {"zero2": "kill", "zero2 precision=bf16 method=lora": "raise"}
+    faults = {"zero2": "kill", "zero2 compute.precision=bf16 method=lora": "raise"}
     command = command_line(*with_faults(faults), "cluster=slurm", "cluster.nodes=2", "strategy=zero2", "--json")
     result = run(command, timeout=900, stderr=subprocess.PIPE)
     found = by_topic(result.stdout)

@@ -1,3 +1,5 @@
+"""`shardwise doctor`."""
+
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
     from shardwise.doctor import Finding
 
 _STYLES = {"ok": "green", "absent": "dim", "warning": "yellow", "failed": "bold red"}
-_STATUS_WIDTH, _TOPIC_WIDTH, _CASE_WIDTH = 9, 16, 52
+_STATUS_WIDTH, _TOPIC_WIDTH, _CASE_WIDTH = 9, 16, 75
 
 
 def doctor(
@@ -34,7 +36,7 @@ def doctor(
     config_dirs: ConfigDirs = None,
     cfg: Cfg = False,
 ) -> None:
-    """Find what is wrong with this machine; with cluster=..., test and measure the nodes in a short job."""
+    """Find what is wrong with this machine or a cluster. With cluster=..., a short job tests and measures the nodes."""
     config = compose_or_print(settings, config_dirs, cfg)
 
     from shardwise import doctor as api

@@ -40,4 +40,4 @@ def _place(log: str) -> str:
 def _ranks(ranks: list[int]) -> str:
     if len(ranks) > _MOST_NAMED_RANKS:
         return f"{len(ranks)} ranks"
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+    return f"{'ranks' if len(ranks) > 1 else 'rank'} {', '.join(map(str, ranks))}"

@@ -53,7 +53,7 @@ class CaseRun:
                     (folder.launch / "deepspeed.json").write_text(json.dumps(settings))
                 cleanup.enter_context(lock.held())
             lock, checkpoint = RunLock(folder.path, ranks.from_main(lock.token)), None
-            for last in (SAVE_AT, STEPS) if self.case.continues else (STEPS,):
+            for last in (SAVE_AT, STEPS) if self.case.resumes else (STEPS,):
                 kept = process_groups()
                 self._launch(lock, checkpoint, last, kept)
                 self.begin("cleaning up")

@@ -37,7 +37,7 @@ _ENGINES = ("ddp", "mesh", "deepspeed")
 class Case:
     name: str
     config: Config
-    continues: bool = False  # from a checkpoint, halfway
+    resumes: bool = False  # from a checkpoint, halfway
 
     @property
     def slug(self) -> str:
@@ -55,7 +55,7 @@ class Case:
 def cases(check: Config) -> list[Case]:
     """In the order to run them. `check` is the folder's config; a strategy in it leaves out the others."""
     found = [_case(check, strategy, changes) for strategy, changes in _layouts(check)]
-    found += [_case(check, strategy, {}, continues=True) for strategy in _ONE_OF_EACH_ENGINE]
+    found += [_case(check, strategy, {}, resumes=True) for strategy in _ONE_OF_EACH_ENGINE]
     found = [case for case in found if check.strategy.name in ("auto", case.config.strategy.name)]
     # DeepSpeed changes the process that imports it, and ZeRO-3 leaves torch's `linear` replaced.
     found.sort(key=lambda case: (_ENGINES.index(case.strategy.engine), case.strategy.name == "zero3"))
@@ -130,22 +130,22 @@ def _degree(check: Config) -> int:
     return min(divisors(check.world_size)[1:], default=2)
 
 
-def _case(check: Config, strategy: str, changes: dict[str, Any], continues: bool = False) -> Case:
+def _case(check: Config, strategy: str, changes: dict[str, Any], resumes: bool = False) -> Case:
     if STRATEGIES[strategy].is_hybrid:  # so that it both shards and replicates, where the devices allow that
         group = check.cluster.devices if check.cluster.nodes > 1 else min(_degree(check), check.world_size)
         changes = changes | {"parallel.shard_group": group}
     shown = [_shown(key, value) for key, value in changes.items() if value != _PLAIN.get(key) or "schedule" in key]
-    case = Case(" ".join([strategy, *shown, *["saved and continued"] * continues]), check)
+    case = Case(f"{strategy} saved and resumed" if resumes else " ".join([strategy, *shown]), check)
     folder = Path(str(check.run.dir))
     places = {
         "model.name": str(folder / "models" / ("wide" if changes.get("offload.name") == "nvme" else "tiny")),
         "run.dir": str(folder / "cases" / case.slug / "run"),
     }
-    return Case(case.name, check.replace(_PLAIN | changes | places | {"strategy.name": strategy}), continues)
+    return Case(case.name, check.replace(_PLAIN | changes | places | {"strategy.name": strategy}), resumes)
 
 
 def _shown(key: str, value: Any) -> str:
-    return f"{key.removesuffix('.name').rpartition('.')[2].removeprefix('gradient_')}={str(value).lower()}"
+    return f"{key.removesuffix('.name')}={str(value).lower()}"
 
 
 def _with_room(config: Config) -> Config:

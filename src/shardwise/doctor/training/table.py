@@ -9,7 +9,7 @@ from shardwise.doctor.finding import CaseFinding, Finding
 from shardwise.doctor.training.cases import Case
 from shardwise.doctor.training.outcomes import Machine, Outcome
 
-# How far a case may be from the reference. docs/doctor.md says what is measured, and what was seen.
+# How far a case may be from the reference. docs/doctor.md says what is measured.
 FP32_LIMITS = {"loss": 2e-5, "norm": 1e-4, "weights": 1e-2, "moments": 5e-3}
 BF16_LIMITS = {"loss": 5e-3, "norm": 2e-2, "weights": 0.25, "moments": 0.25}  # fp16's too
 _STANDS_IN_FOR = {"flash_attention_3": "flash_attention", "efficient_attention": "flash_attention"}
