@@ -3,6 +3,7 @@
 import difflib
 import errno
 import re
+import shlex
 from collections.abc import Iterable
 
 PEER_DIED_EXIT_CODE = 70  # of a rank that ends only because another did
@@ -46,6 +47,11 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, message: str, signal: int) -> None:
         super().__init__(message)
         self.signal = signal
+
+
+def not_one_run(sweep: object, given_as: str = "") -> UserError:
+    ranking = shlex.join(["shardwise", "status", str(sweep)])
+    return UserError(f"{given_as}{sweep} is a sweep. Name one of its trials; `{ranking}` ranks them.")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

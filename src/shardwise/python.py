@@ -2,14 +2,12 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 from shardwise.checkpoint.export import export as export_run
 from shardwise.commands.evaluate import Queued
 from shardwise.commands.evaluate import evaluate as evaluate_target
-from shardwise.commands.evaluate.after import evaluate_after
 from shardwise.commands.launch import launch as launch_script
 from shardwise.commands.launch.settings import compose_script, compose_script_sweep, user_script
 from shardwise.commands.plan import Plan
@@ -48,8 +46,8 @@ __all__ = [
 PathLike = str | os.PathLike[str]
 Settings = Mapping[Any, Any]  # a DictConfig is one
 RecipeLike = PathLike | Settings | None
-Overrides = Settings | Sequence[str]
-ConfigDir = PathLike | Sequence[PathLike]
+Overrides = Settings | Sequence[str] | None
+ConfigDir = PathLike | Sequence[PathLike] | None
 
 
 def train(
@@ -60,7 +58,7 @@ def train(
     fresh: bool = False,
     config_dir: ConfigDir = (),
 ) -> RunStatus:
-    """Trains on this machine, or continues the run, and returns when it has finished or stopped."""
+    """Trains on this machine, or resumes the run, and returns when it has finished or stopped."""
     return train_config(compose(_read(recipe, config_dir), as_overrides(overrides)), dry_run=dry_run, fresh=fresh)
 
 
@@ -74,9 +72,8 @@ def submit(
     after: PathLike | None = None,
 ) -> Submitted:
     """Returns once the SLURM job is queued. With `after`, it starts when that run has finished."""
-    awaited = None if after is None else Path(after)
-    config = compose(replace(_read(recipe, config_dir), after=awaited), as_overrides(overrides))
-    return submit_config(config, dry_run=dry_run, fresh=fresh, after=awaited)
+    config = compose(_read(recipe, config_dir), as_overrides(overrides), _path(after))
+    return submit_config(config, dry_run=dry_run, fresh=fresh, after=_path(after))
 
 
 def plan(recipe: RecipeLike = None, overrides: Overrides = (), *, config_dir: ConfigDir = ()) -> Plan:
@@ -109,10 +106,8 @@ def evaluate(
     after: PathLike | None = None,
 ) -> Comparison | Queued:
     """Scores a run beside its base, or a model; with `submit` or `after`, queues that."""
-    named, typed = _folder(target, config_dir), as_overrides(overrides)
-    if after is not None:
-        return evaluate_after(Path(after), named, typed, step, best, _listed(config_dir))
-    return evaluate_target(named, typed, step=step, best=best, submit=submit, config_dirs=_listed(config_dir))
+    named, typed, folders = _folder(target, config_dir), as_overrides(overrides), _listed(config_dir)
+    return evaluate_target(named, typed, step=step, best=best, submit=submit, config_dirs=folders, after=_path(after))
 
 
 def export(
@@ -128,8 +123,7 @@ def export(
     """Builds a Hugging Face folder from a checkpoint, and returns its path."""
     if dtype not in (None, "bf16", "fp16", "fp32"):
         raise UserError(f"dtype={dtype} is not known. Choose from bf16, fp16, fp32.")
-    folder = None if output is None else Path(output)
-    return export_run(_folder(run, config_dir), merge=merge, step=step, best=best, output=folder, dtype=dtype)
+    return export_run(_folder(run, config_dir), merge=merge, step=step, best=best, output=_path(output), dtype=dtype)
 
 
 def launch(
@@ -137,7 +131,7 @@ def launch(
     recipe: RecipeLike = None,
     overrides: Overrides = (),
     *,
-    arguments: Sequence[object] = (),
+    arguments: Sequence[object] | None = (),
     multirun: bool = False,
     submit: bool = False,
     dry_run: bool = False,
@@ -146,12 +140,13 @@ def launch(
     after: PathLike | None = None,
 ) -> RunStatus | SweepStatus:
     """Runs your own script, or with `multirun` a sweep of it, and returns when it has ended or is queued."""
-    own, read, typed = user_script(script, arguments), _read(recipe, config_dir), as_overrides(overrides, multirun)
+    own = user_script(script, () if arguments is None else arguments)
+    read, typed = _read(recipe, config_dir), as_overrides(overrides, multirun)
     if multirun and after is not None:
         raise UserError(NO_SWEEP_AFTER)
     if multirun:
         return sweep_script(own, compose_script_sweep(own, read, typed), submit=submit, dry_run=dry_run, fresh=fresh)
-    config, awaited = compose_script(own, read, typed), None if after is None else Path(after)
+    config, awaited = compose_script(own, read, typed), _path(after)
     return launch_script(own, config, submit=submit or bool(awaited), dry_run=dry_run, fresh=fresh, after=awaited)
 
 
@@ -167,4 +162,8 @@ def _folder(run: PathLike | Settings, config_dir: ConfigDir) -> str:
 
 
 def _listed(config_dir: ConfigDir) -> Sequence[PathLike]:
-    return [config_dir] if isinstance(config_dir, str | os.PathLike) else config_dir
+    return [config_dir] if isinstance(config_dir, str | os.PathLike) else config_dir or ()
+
+
+def _path(path: PathLike | None) -> Path | None:
+    return None if path is None else Path(path)

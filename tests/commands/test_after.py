@@ -9,11 +9,13 @@ import pytest
 
 import shardwise
 from shardwise.commands import logs as logs_module
+from shardwise.commands.chain.waiting import Wait
+from shardwise.commands.chat import Chat
 from shardwise.commands.listing import list_runs
 from shardwise.commands.logs import read_logs
 from shardwise.commands.queueing import record_job
 from shardwise.errors import UserError
-from shardwise.launchers.slurm import queue
+from shardwise.launchers.slurm import queue, sbatch
 from shardwise.launchers.slurm.jobs import Job
 from shardwise.launchers.slurm.queue import release_ended_job
 from shardwise.run.folder import RunFolder
@@ -140,6 +142,38 @@ def test_a_waiting_job_keeps_its_run_and_a_request_to_stop_until_it_hands_over(m
     folder.request_stop()
     assert behind(None, "model=./base").job.id == "1"
     assert folder.stop_request()
+
+
+@pytest.mark.parametrize("own_hold", [[], ["cluster.sbatch=--hold"]])
+def test_status_tells_of_a_job_that_a_dead_submission_left_on_hold(monkeypatch, caplog, own_hold):
+    folder = RunFolder(behind(None, "model=./base", *own_hold).dir)
+    held = Job(id="1", name="name", state="PENDING", reason="JobHeldUser")
+    monkeypatch.setattr(queue, "read_job", lambda id, cluster: held)
+    monkeypatch.setattr(sbatch, "held_jobs", lambda script, cluster: set())
+    monkeypatch.setattr(sbatch, "slurm", lambda *words, **options: "1")
+    monkeypatch.setattr(sbatch, "cancel", lambda *ids, cluster: None)  # a killed command takes nothing back
+    with pytest.raises(KeyboardInterrupt), sbatch.held_job(folder.config(), folder.launch / "job.sbatch") as job_id:
+        record_job(folder, job_id, "name")
+        shardwise.status(folder.path)
+        assert "left on hold" not in caplog.text  # it is still under way
+        raise KeyboardInterrupt
+    assert shardwise.status(folder.path).state == "queued"
+    assert ("Job 1 was left on hold" in caplog.text) == (not own_hold)
+
+
+def test_a_waiting_run_keeps_its_config_once(going):
+    going("first", "model=./base")
+    folder = behind("first", "model=first", "optim.lr=0.25").dir
+    assert "config" not in json.loads((folder / "launch/after.json").read_bytes())
+    assert Wait.read(folder).asked.optim.lr == 0.25
+
+
+def test_a_command_for_one_run_says_so_of_a_sweep(tmp_path):
+    (tmp_path / "sweep.json").write_text("{}")
+    chained = [lambda run: behind(run, "model=./base"), lambda run: behind(None, f"model={run}")]
+    for ask in (shardwise.export, shardwise.evaluate, Chat, lambda run: next(read_logs(run)), *chained):
+        with pytest.raises(UserError, match=r"is a sweep\. Name one of its trials"):
+            ask(tmp_path)
 
 
 def test_logs_are_followed_into_a_later_job(monkeypatch):

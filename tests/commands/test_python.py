@@ -38,6 +38,15 @@ def test_a_mistake_raises_user_error(name):
         getattr(shardwise, name)(None, ["optim.lrr=1,2"])
 
 
+def test_none_stands_for_no_overrides_and_no_config_dir(tmp_path):
+    planned = shardwise.plan("lora_24gb", None, config_dir=None)
+    assert planned.candidates[0].config == shardwise.plan("lora_24gb").candidates[0].config
+    with pytest.raises(shardwise.UserError, match="neither a run nor a model"):
+        shardwise.evaluate(tmp_path, None, config_dir=None)
+    with pytest.raises(shardwise.UserError, match="does not exist"):
+        shardwise.launch(tmp_path / "absent.py", None, None, arguments=None, config_dir=None)
+
+
 def test_sweep_is_a_function_whichever_is_imported_first():
     program = "from shardwise.sweep.start import sweep; import shardwise; print(shardwise.sweep.__module__)"
     assert run([sys.executable, "-c", program]).stdout == "shardwise.python\n"

@@ -40,7 +40,7 @@ def test_two_runs_at_once_in_an_unactivated_and_hostile_environment(project, tmp
         assert_same_curve(steps_of(tmp_path / name), project.unbroken(4))
         log = next((tmp_path / name).glob("logs/*.log")).read_text()
         assert "FutureWarning" not in log
-        assert log.endswith("[shardwise] Stopped, with step 4 saved. The same command continues the run.\n")
+        assert log.endswith("[shardwise] Stopped, with step 4 saved. The same command resumes the run.\n")
 
 
 def test_a_dry_run_starts_nothing_and_its_script_runs_by_hand(project, tmp_path):

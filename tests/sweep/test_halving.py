@@ -78,7 +78,7 @@ def test_a_stopped_sweep_goes_on_and_a_cut_trial_can_too(recipe, tmp_path):
     shardwise(*words)
     assert [len(status(each.dir).launches) for each in trials] == launches
 
-    shardwise(*shlex.split(output.partition("can go on by itself:\n")[2].splitlines()[0])[1:])
+    shardwise(*shlex.split(output.partition("can be resumed by itself:\n")[2].splitlines()[0])[1:])
     for trial in sweep_status(folder).trials[:2]:
         alone = tmp_path / trial.dir.name
         shardwise("train", *common, f"optim.lr={trial.overrides['optim.lr']}", f"run.dir={alone}")

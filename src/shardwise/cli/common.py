@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
@@ -45,7 +44,7 @@ ConfigDirs = Annotated[
 Cfg = Annotated[bool, typer.Option("--cfg", help="Print the composed config as YAML, and do nothing else.")]
 RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.", show_default=False, callback=_usable)]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Write the config and launch files, and start nothing.")]
-Fresh = Annotated[bool, typer.Option("--fresh", help="Move an existing run aside and start again.")]
+Fresh = Annotated[bool, typer.Option("--fresh", help="Do not resume an existing run: move it aside and start again.")]
 After = Annotated[
     Path | None,
     typer.Option(metavar="RUN", help="Queue it under SLURM, to start when that run has finished.", callback=_usable),
@@ -68,14 +67,12 @@ def split_settings(arguments: list[str] | None) -> tuple[str | None, list[str]]:
     return None, arguments or []
 
 
-def read_settings(
-    arguments: list[str] | None, config_dirs: list[Path] | None, cfg: bool, after: Path | None = None
-) -> tuple["Recipe", list[str]]:
+def read_settings(arguments: list[str] | None, config_dirs: list[Path] | None, cfg: bool) -> tuple["Recipe", list[str]]:
     from shardwise.config.recipes import read_recipe
 
     words = [word for word in arguments or [] if not (cfg and word == "job")]  # Hydra's own flag is `--cfg job`
     name, overrides = split_settings(words)
-    return replace(read_recipe(name, config_dirs or ()), after=after), overrides
+    return read_recipe(name, config_dirs or ()), overrides
 
 
 def compose_or_print(
@@ -83,7 +80,7 @@ def compose_or_print(
 ) -> "Config":
     from shardwise.config import compose
 
-    config = compose(*read_settings(arguments, config_dirs, cfg, after))
+    config = compose(*read_settings(arguments, config_dirs, cfg), after)
     if cfg:
         exit_with_recipe(config.settings())
     return config

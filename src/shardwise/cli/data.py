@@ -17,7 +17,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def data(settings: Settings = None, as_json: AsJson = False, config_dirs: ConfigDirs = None, cfg: Cfg = False) -> None:
-    """Show what the model will be trained on: examples, their trained tokens, lengths and counts."""
+    """Show what the model will be trained on. It prints examples, their trained tokens, lengths and counts."""
     config = compose_or_print(settings, config_dirs, cfg)
 
     from shardwise.commands.data import inspect_data
@@ -92,7 +92,8 @@ def _print_counts(report: "DataReport") -> None:
         ("Dropped", f"{summary.dropped:,}"),
         (
             "Too long",
-            f"{summary.too_long:,} ({summary.truncated:,} truncated); the longest has {summary.longest:,} tokens",
+            f"{summary.too_long:,} ({summary.truncated:,} truncated) for data.max_length; "
+            f"the longest has {summary.longest:,} tokens",
         ),
         ("Duplicates", f"{summary.duplicates:,}"),
         ("Tokens", f"{summary.tokens:,}"),

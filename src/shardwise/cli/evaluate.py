@@ -6,7 +6,7 @@ import typer
 
 from shardwise.cli.common import After, AsJson, Best, ConfigDirs, err, exit_when_interrupted, out, print_json
 from shardwise.cli.completion import complete_settings
-from shardwise.cli.summaries import print_comparison
+from shardwise.cli.summaries import print_comparison, shown
 
 
 def evaluate(
@@ -26,22 +26,21 @@ def evaluate(
     config_dirs: ConfigDirs = None,
     after: After = None,
 ) -> None:
-    """Score the base and the tuned model side by side on held-out data."""
+    """Score the base and the tuned model on held-out data."""
     from shardwise.commands import evaluate as api
-    from shardwise.commands.evaluate.after import evaluate_after
 
     target, settings, config_dirs = target.removeprefix("model="), settings or [], config_dirs or []
     with exit_when_interrupted():
-        if after:
-            result = evaluate_after(after, target, settings, step, best, config_dirs)
-        else:
-            result = api.evaluate(target, settings, step=step, best=best, submit=submit, config_dirs=config_dirs)
+        result = api.evaluate(
+            target, settings, step=step, best=best, submit=submit, config_dirs=config_dirs, after=after
+        )
     if not isinstance(result, api.Queued):
         print_json(result.as_json()) if as_json else print_comparison(result)
         return
-    print_json({"job_id": result.job_id, "dir": str(result.folder)}) if as_json else out.print(
-        f"Submitted job {result.job_id}"
-    )
+    if as_json:
+        print_json({"job_id": result.job_id, "dir": str(result.folder)})
+    else:
+        out.print(f"Submitted job {result.job_id}")
     if after:
         err.print(f"It starts when {after} has finished.")
-    err.print(f"When it has ended, the same command prints the scores. Its log is in {result.folder / 'logs'}")
+    err.print(f"When it has ended, the same command prints the scores. Its log is in {shown(result.folder / 'logs')}")

@@ -26,7 +26,7 @@ def import_config(
     nodes: Annotated[int | None, typer.Option(min=1, help="The nodes that it ran on.")] = None,
     objective: Annotated[str | None, typer.Option(help="For TRL, its trainer: sft, dpo, orpo, simpo or kto.")] = None,
 ) -> None:
-    """Turn another tool's config into a recipe, and account for every key."""
+    """Turn another tool's config into a recipe. Every key is accounted for."""
     from shardwise.importers.render import recipe_text, summary
     from shardwise.importers.translate import translate
 

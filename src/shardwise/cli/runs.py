@@ -14,7 +14,7 @@ from shardwise.errors import RunError
 
 
 def status(run: RunArgument, as_json: AsJson = False) -> None:
-    """Show a run's state, step, loss and time left, or rank a sweep's trials."""
+    """Show a run's progress and scores, or rank a sweep's trials."""
     from shardwise.commands import status as api
     from shardwise.sweep.index import is_sweep
     from shardwise.sweep.results import sweep_status
@@ -40,7 +40,7 @@ def list_runs(
 
 def logs(
     run: RunArgument,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run has ended.")] = False,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run has ended.")] = False,
 ) -> None:
     """Print a run's logs, across its launches and requeues."""
     from shardwise.commands import status as api
@@ -59,7 +59,7 @@ def logs(
 
 
 def stop(run: RunArgument) -> None:
-    """Make a run or a sweep finish its step, save and stop, and take it out of the queue."""
+    """Stop a run or a sweep, so that it can be resumed. It finishes its step, saves, and leaves the queue."""
     from shardwise.commands import stop as api
     from shardwise.sweep.index import is_sweep
     from shardwise.sweep.results import stop_sweep
@@ -71,7 +71,7 @@ def report(
     run: RunArgument,
     output: Annotated[Path | None, typer.Option(help="Where to write. Default: report.html in the folder.")] = None,
 ) -> None:
-    """Write one HTML page about a run or a sweep, and print its path."""
+    """Write one HTML page about a run or a sweep. Its path is printed."""
     from shardwise.commands.status import report_run
     from shardwise.sweep.index import is_sweep
     from shardwise.sweep.results import report_sweep
@@ -81,7 +81,7 @@ def report(
 
 def export(
     run: RunArgument,
-    merge: Annotated[bool, typer.Option("--merge", help="Fold the adapters into the base model.")] = False,
+    merge: Annotated[bool, typer.Option("--merge", help="Merge the LoRA adapters into the base model.")] = False,
     step: Annotated[int | None, typer.Option(help="The checkpoint's step. Default: the newest.")] = None,
     best: Best = False,
     output: Annotated[Path | None, typer.Option(help="Where to write. Default: in the run folder.")] = None,
@@ -90,7 +90,7 @@ def export(
         typer.Option(help="Of the weights. Default: fp32 for adapters, and otherwise what the run computed in."),
     ] = None,
 ) -> None:
-    """Build a Hugging Face folder from a checkpoint, and print its path."""
+    """Build a Hugging Face folder from a checkpoint. Its path is printed."""
     from shardwise.checkpoint import export as api
 
     out.print(str(api.export(run, merge=merge, step=step, best=best, output=output, dtype=dtype)))

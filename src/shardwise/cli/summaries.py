@@ -2,6 +2,7 @@
 
 import shlex
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,36 +20,55 @@ if TYPE_CHECKING:
     from shardwise.sweep.results import SweepStatus, TrialStatus
 
 
+def shown(path: str | Path | None) -> str:
+    """From the working folder, if it lies under that. JSON has whole paths."""
+    with suppress(OSError, ValueError):
+        if path and (inside := Path(path).relative_to(Path.cwd())).parts and inside.parts[0][0] not in "-~":
+            return str(inside)
+    return str(path or "")
+
+
+def _command(name: str, path: Path) -> str:
+    return shlex.join(["shardwise", name, shown(path)])
+
+
 def print_status(result: "RunStatus") -> None:
     unfinished = result.state != "finished" and result.seconds_left is not None
     rows = {
         "state": result.state,
         "reason": result.user_script and result.state == "stopped" and _why_stopped(result),
         "script": result.user_script and result.user_script.command,
-        "cut": result.cut_at and f"by its sweep's halving, at step {result.cut_at}. To go on: {_going_on(result)}",
+        "cut": result.cut_at and f"by halving, at step {result.cut_at}. To resume it: {_resuming_command(result)}",
         "error": result.error,
-        "after": result.after,
+        "after": shown(result.after),
         "job": _describe_job(result),
-        "log": result.log if result.state != "finished" or result.user_script else None,
+        "log": shown(result.log) if result.state != "finished" or result.user_script else None,
         "step": None if result.user_script else f"{result.step} of {result.total_steps}",
         "loss": None if result.loss is None else f"{result.loss:.4f}",
-        "eval loss": None if result.eval_loss is None else f"{result.eval_loss:.4f}",
+        "eval_loss": None if result.eval_loss is None else f"{result.eval_loss:.4f}",
         "best": _describe_best(result),
         "tokens/s": result.tokens_per_s and f"{result.tokens_per_s:,.0f}",
         "time left": format_clock(result.seconds_left or 0) if unfinished else None,
         "checkpoint": result.checkpoint_step and f"step {result.checkpoint_step}",
-        "model": result.model_dir,
+        "model": shown(result.model_dir),
     }
     for label, value in rows.items():
         if value:
             out.print(f"{label:<12}{value}")
+    _print_comparisons(result)
+
+
+def _print_comparisons(result: "RunStatus") -> None:
+    for comparison in result.comparisons:
+        out.print(f"\nScores on {', '.join(comparison.sets)}:")
+        print_comparison(comparison)
 
 
 def print_runs(runs: list["RunStatus"], folder: Path) -> None:
     if not runs:
         err.print(f"There is no run under {folder}.")
         return
-    rows, top = [["run", "state", "step", "loss", "eval loss", "time left", "job"]], typed_path(folder)
+    rows, top = [["run", "state", "step", "loss", "eval_loss", "time left", "job"]], typed_path(folder)
     for run in runs:
         losses = ("" if loss is None else f"{loss:.4f}" for loss in (run.loss, run.eval_loss))
         left = format_clock(run.seconds_left) if run.seconds_left and run.state != "finished" else ""
@@ -67,11 +87,11 @@ def _describe_best(result: "RunStatus") -> str | None:
     if result.best_step is None:
         return None
     score = "" if result.best_score is None else f", with {result.select} {result.best_score:.4f}"
-    return f"step {result.best_step}{' (the base model)' * (result.best_step == 0)}{score}, in {result.best_dir}"
+    return f"step {result.best_step or '0 (the base model)'}{score}, in {shown(result.best_dir)}"
 
 
-def _going_on(trial: "RunStatus | TrialStatus") -> str:
-    return shlex.join(["shardwise", "submit" if trial.job_id else "train", str(trial.dir / "config.yaml")])
+def _resuming_command(trial: "RunStatus | TrialStatus") -> str:
+    return _command("submit" if trial.job_id else "train", trial.dir / "config.yaml")
 
 
 def print_comparison(comparison: "Comparison") -> None:
@@ -80,7 +100,7 @@ def print_comparison(comparison: "Comparison") -> None:
     for note in ("In brackets: 95% intervals.", *comparison.notes):
         out.print(note, style="dim")
     if comparison.predictions:
-        out.print(f"Every answer is in {comparison.predictions}, and in the .csv beside it.")
+        out.print(f"Every answer is in {shown(comparison.predictions)}, and in the .csv beside it.")
 
 
 def _describe_job(result: "RunStatus") -> str | None:
@@ -101,20 +121,16 @@ def print_outcome(result: "RunStatus") -> None:
     if result.user_script and result.state in ("finished", "stopped"):
         from shardwise.run.folder import RunFolder
 
-        out.print(f"{RunFolder(result.dir).outcome()} Its logs are in {result.dir / 'logs'}")
+        out.print(f"{RunFolder(result.dir).outcome()} Its logs are in {shown(result.dir / 'logs')}")
     elif result.state == "finished":
         if result.step < result.total_steps:
             out.print(f"eval.patience ended the run before its {result.total_steps} steps.")
-        out.print(f"Finished after {result.step} steps. The model is in {result.model_dir}")
+        out.print(f"Finished after {result.step} steps. The model is in {shown(result.model_dir)}")
         if result.best_step not in (None, result.step):
             out.print(f"The best is that of {_describe_best(result)}")
-        for comparison in result.comparisons:
-            out.print()
-            print_comparison(comparison)
+        _print_comparisons(result)
     elif result.state == "stopped":
-        out.print(
-            f"Stopped, with step {result.step} of {result.total_steps} saved. The same command continues the run."
-        )
+        out.print(f"Stopped, with step {result.step} of {result.total_steps} saved. The same command resumes the run.")
     else:
         print_status(result)
 
@@ -122,8 +138,8 @@ def print_outcome(result: "RunStatus") -> None:
 def print_submitted(result: "RunStatus") -> None:
     out.print(f"Submitted job {result.job_id}")
     if result.after:
-        err.print(f"It waits for {result.after} to finish, and then queues the real job.")
-    err.print(f"Follow it with: {shlex.join(['shardwise', 'status', str(result.dir)])}")
+        err.print(f"It waits for {shown(result.after)} to finish, and then queues the real job.")
+    err.print(f"Follow it with: {_command('status', result.dir)}")
 
 
 def print_started_sweep(spec: "Sweep", result: "SweepStatus", dry_run: bool) -> None:
@@ -131,7 +147,7 @@ def print_started_sweep(spec: "Sweep", result: "SweepStatus", dry_run: bool) -> 
     if result.job_ids:
         for job_id in result.job_ids:
             out.print(f"Submitted job array {job_id}")
-        err.print(f"Follow it with: {shlex.join(['shardwise', 'status', str(result.dir)])}")
+        err.print(f"Follow it with: {_command('status', result.dir)}")
     elif result.scripts:
         err.print("Nothing was submitted. This submits it:")
         for script in result.scripts:
@@ -149,14 +165,14 @@ def _sweep_rows(result: "SweepStatus") -> list[list[str]]:
     if any(trial.user_script for trial in result.trials):  # whose losses are its own affair
         times = ["" if trial.seconds is None else format_clock(trial.seconds) for trial in result.trials]
         return [["state", "time"], *([trial.state, time] for trial, time in zip(result.trials, times, strict=True))]
-    has_best = any(trial.best_step is not None for trial in result.trials)
-    rows = [["rank", result.metric.replace("_", " "), *["best step"] * has_best, "state", "step"]]
+    rows = [["rank", result.metric, "best_step", "state", "step"]]
     for trial in result.trials:
         score = "" if trial.score is None else f"{trial.score:.4f}"
-        best = ["" if trial.best_step is None else str(trial.best_step)] * has_best
+        best = "" if trial.best_step is None else str(trial.best_step)
         step = f"{trial.step}/{trial.total_steps}" if trial.total_steps else ""
-        rows.append([str(trial.rank or ""), score, *best, trial.standing, step])
-    return rows
+        rows.append([str(trial.rank or ""), score, best, trial.standing, step])
+    has_best = any(trial.best_step is not None for trial in result.trials)
+    return rows if has_best else [row[:2] + row[3:] for row in rows]
 
 
 def print_sweep(result: "SweepStatus") -> None:
@@ -167,11 +183,13 @@ def print_sweep(result: "SweepStatus") -> None:
 
     for trial in result.trials:
         if trial.error:
-            out.print(f"\n{trial.dir.name} {trial.state}: {trial.error}" + (f"\nLog: {trial.log}" if trial.log else ""))
+            out.print(
+                f"\n{trial.dir.name} {trial.state}: {trial.error}" + (f"\nLog: {shown(trial.log)}" if trial.log else "")
+            )
     counts = ", ".join(f"{count} {state}" for state, count in Counter(t.standing for t in result.trials).items())
-    out.print(f"\n{counts}. The table is in {result.dir / 'results.csv'}")
+    out.print(f"\n{counts}. The table is in {shown(result.dir / 'results.csv')}")
     if cut := next((trial for trial in result.trials if trial.cut_at), None):
-        out.print(f"A trial that was cut can go on by itself:\n{_going_on(cut)}")
+        out.print(f"Halving has cut the weaker trials. Any of them can be resumed by itself:\n{_resuming_command(cut)}")
     if result.not_comparable:
         out.print(result.not_comparable)
     if result.best_command:

@@ -17,15 +17,10 @@ class Chat:
     """An unfinished run answers from its newest checkpoint. `base` takes the model as it was before training."""
 
     def __init__(self, run: str | Path, *, system: str | None = None, base: bool = False, best: bool = False) -> None:
-        if RunFolder(typed_path(run)).is_sweep():
-            raise UserError(f"{run} is a sweep. Name one of its trials; `shardwise status` ranks them.")
         if base and best:
             raise UserError("--base and --best both choose the model. Give one of them.")
-        if (
-            (path := typed_path(run)).name == "best"
-            and RunFolder(path.parent).exists()
-            and not RunFolder(path).exists()
-        ):
+        path = typed_path(run)
+        if path.name == "best" and RunFolder(path.parent).exists() and not RunFolder(path).exists():
             run, best = path.parent, not base
         folder = RunFolder.existing(run)
         config = folder.config()

@@ -168,7 +168,7 @@ class Attempt:
             log.error(str(error))
         except SlurmError as error:
             what = "The job could neither be requeued nor submit another."
-            return self.fail(UserError(f"{what} {error}\nSubmit it again to continue."))
+            return self.fail(UserError(f"{what} {error}\nSubmit it again to resume."))
         return 0
 
     def tokenise(self) -> int:
@@ -192,7 +192,7 @@ class Attempt:
             log.error(verdict.message)
             return 1
         if verdict.state == "queued":
-            then = "start the script again" if self.is_script else f"continue from step {self.folder.saved_step()}"
+            then = "start the script again" if self.is_script else f"resume from step {self.folder.saved_step()}"
             log.info("The job %s. It goes back into the queue, to %s.", REQUEUE_REASONS[verdict.reason], then)
             return REQUEUE
         if verdict.message:

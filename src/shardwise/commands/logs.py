@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 
 from shardwise.commands.status import run_status
-from shardwise.errors import UserError
-from shardwise.files import typed_path
 from shardwise.run.folder import RunFolder
 from shardwise.run.lock import RunLock
 
@@ -22,8 +20,6 @@ _GOING = ("queued", "running")
 
 def read_logs(run: str | Path, follow: bool = False) -> Iterator[tuple[Path, bytes]]:
     """Each log in pieces, the oldest first. With `follow`, until the run and its job have ended."""
-    if RunFolder(typed_path(run)).is_sweep():
-        raise UserError(f"{run} is a sweep. Name one of its trials; `shardwise list {run}` shows them.")
     folder, asked = RunFolder.existing(run, or_script=True), -math.inf
     positions: dict[Path, int] = {}
     while follow:

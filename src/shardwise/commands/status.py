@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import Field, TypeAdapter
 
-from shardwise.errors import UserError
+from shardwise.errors import UserError, first_line
 from shardwise.evaluation.scores import Comparison, comparisons_of
 from shardwise.launchers.ending import launch_facts, read_output
 from shardwise.launchers.slurm.client import SlurmError
@@ -63,7 +63,7 @@ def run_status(folder: RunFolder, jobs: Jobs | None = None) -> RunStatus:
         job = job_of(folder, job_id, jobs) if ask_slurm else None
         answered = True
     except SlurmError as error:
-        answered, silence = False, str(error).splitlines()[0]
+        answered, silence = False, first_line(error)
     result = RunStatus(**folder.state().model_dump(), dir=folder.path, job=job)
     if result.job_id != job_id:  # the run has passed to another job while SLURM was asked
         return run_status(folder, jobs)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from shardwise.commands.chain import foreseen, run_to_wait_for, starts_from_awaited
+from shardwise.commands.chain import run_to_wait_for, starts_from_awaited, with_stand_in_model
 from shardwise.commands.chain.waiting import Wait, ask_about_waiting
 from shardwise.commands.inputs import find_run
 from shardwise.commands.pipeline import Pipeline, PreparedRun
@@ -41,7 +41,7 @@ def submit(config: Config, *, dry_run: bool = False, fresh: bool = False, after:
     begun = pipeline.check_folder(config)
     config = on_cluster(config)
     ask_slurm(config, job_options(with_target(config)), dry_run)  # before anything slow
-    known = foreseen(config) if awaited else config
+    known = with_stand_in_model(config) if awaited else config
     if awaited:
         ask_about_waiting(config, dry_run)
     if begun and awaited and starts_from_awaited(config, awaited.dir):
@@ -85,11 +85,11 @@ def submit(config: Config, *, dry_run: bool = False, fresh: bool = False, after:
     return Submitted(**dict(run_status(folder)), scripts=scripts)
 
 
-def _submit_behind(awaited: RunStatus, config: Config, foreseen: PreparedRun, dry_run: bool) -> Submitted:
-    if foreseen.total_steps:
-        foreseen.announce()
-    folder, wait = foreseen.folder, Wait.of(awaited, config)
-    write_waiting_run(config, foreseen, awaited.dir)
+def _submit_behind(awaited: RunStatus, config: Config, run: PreparedRun, dry_run: bool) -> Submitted:
+    if run.total_steps:
+        run.announce()
+    folder, wait = run.folder, Wait.of(awaited, config)
+    write_waiting_run(config, run, awaited.dir)
     script = wait.write(folder.path)
     if not dry_run:
         wait.queue(folder.path, awaited)

@@ -13,7 +13,7 @@ import yaml
 from shardwise.config.brackets import split_at_commas
 from shardwise.config.groups import SearchPath
 from shardwise.config.text import MOST_DEPTH, as_text, shortened
-from shardwise.errors import UserError
+from shardwise.errors import UserError, first_line
 
 MOST_TRIALS = 10_000
 
@@ -86,7 +86,7 @@ def _from_hydra(key: str, text: str, search: SearchPath) -> Axis:
         parsed = OverridesParser.create().parse_override(f"key={text}").value()
     except (HydraException, ValueError) as error:
         raise UserError(
-            f"{key}={text} is not a sweep ({str(error).splitlines()[0]}). "
+            f"{key}={text} is not a sweep ({first_line(error)}). "
             "Write a,b or range(1,5) or tag(log,interval(1e-5,1e-3))."
         ) from None
     if isinstance(parsed, types.IntervalSweep):

@@ -24,20 +24,21 @@ from shardwise.errors import UserError
 log = logging.getLogger(__name__)
 
 
-def compose(recipe: Recipe | str | None = None, overrides: Sequence[str] = ()) -> Config:
+def compose(recipe: Recipe | str | None = None, overrides: Sequence[str] = (), after: Path | None = None) -> Config:
+    """`after` is the run that this one is queued behind, so that `model=` may name it unfinished."""
     read = as_recipe(recipe)
-    config = compose_one(read, overrides)
+    config = compose_one(read, overrides, after)
     if read.sweep(parse_overrides(overrides)):
         log.warning("The recipe's sweep is left out; `shardwise sweep` runs it.")
     check_rules(config)
     return config
 
 
-def compose_one(recipe: Recipe, overrides: Sequence[str]) -> Config:
+def compose_one(recipe: Recipe, overrides: Sequence[str], after: Path | None = None) -> Config:
     """As `compose_settings`, from the words of a command that is no sweep."""
     typed = parse_overrides(overrides)
     try:
-        config = compose_settings(recipe, typed)
+        config = compose_settings(recipe, typed, after)
     except UserError as error:
         for key, value in map(split_override, overrides):
             if is_sweep(value) and re.search(rf"{re.escape(key)}(\.name)?={re.escape(shortened(value))}", str(error)):
@@ -58,7 +59,7 @@ def warn_of_surprises(recipe: Recipe, overrides: Sequence[str], typed: Typed) ->
         log.warning("%s=null changes nothing. To delete what the recipe says there, write ~%s.", key, key)
 
 
-def compose_settings(recipe: Recipe, typed: Typed) -> Config:
+def compose_settings(recipe: Recipe, typed: Typed, after: Path | None = None) -> Config:
     """Each value is valid; whether they work together is left to `check_rules`."""
     settings, keys = recipe.settings(typed)
     if missing := [key for key in keys if is_missing(key, settings[key]) and key not in typed]:
@@ -66,20 +67,23 @@ def compose_settings(recipe: Recipe, typed: Typed) -> Config:
         raise recipe.document.error(f"{name} is ???, so it must be given: {name}=VALUE.")
     if "model.name" not in keys:
         raise recipe.document.error("no model is left. Choose one: model=NAME.")
-    config = _settled(recipe, settings, interpolate(keys, settings, default_settings(), recipe.times))
+    config = _completed(recipe, settings, interpolate(keys, settings, default_settings(), recipe.times), after)
     if references(settings.items()):
         # Some defaults follow from other keys, as those of optim.lr and run.dir do.
-        config = _settled(recipe, settings, interpolate(keys, settings, config.settings(), recipe.times))
+        config = _completed(recipe, settings, interpolate(keys, settings, config.settings(), recipe.times), after)
     return config
 
 
-def _settled(recipe: Recipe, settings: Mapping[str, Setting], values: Mapping[str, Any]) -> Config:
+def _completed(
+    recipe: Recipe, settings: Mapping[str, Setting], values: Mapping[str, Any], after: Path | None
+) -> Config:
+    """With what follows from the values: a stage's start, the default learning rate and the default folder."""
     given = {key: value for key, value in values.items() if not settings[key].is_default}
     written = {key: value for key, value in given.items() if settings[key].document.group not in GROUPS}
     given |= _under_hardware_keys(recipe, given, written)
     sources = {key: path for key in given.keys() & settings.keys() if (path := settings[key].document.path)}
     config = validate({**values, **given}, sources)
-    if inherited := stage_settings(config, given, recipe.after):
+    if inherited := stage_settings(config, given, after):
         given |= inherited
         config = validate({**values, **given}, sources)
     config = config.with_trained_tables()

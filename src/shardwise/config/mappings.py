@@ -28,10 +28,10 @@ def recipe_of(settings: Mapping[Any, Any], config_dirs: ConfigDirs) -> Recipe:
     return Recipe(document=document, search=SearchPath.of(config_dirs), typed_as="YOUR_RECIPE")
 
 
-def as_overrides(overrides: Mapping[Any, Any] | Sequence[str], for_a_sweep: bool = False) -> list[str]:
+def as_overrides(overrides: Mapping[Any, Any] | Sequence[str] | None, for_a_sweep: bool = False) -> list[str]:
     """As they would stand on the command line. For a sweep, a list under `sweep` holds that key's values."""
     if not isinstance(overrides, Mapping):
-        return [overrides] if isinstance(overrides, str) else list(overrides)
+        return [overrides] if isinstance(overrides, str) else list(overrides or ())
     words = []
     for key, value in _flat(overrides).items():
         if for_a_sweep and key.startswith(SWEEP) and key.removeprefix(SWEEP) not in OPTIONS:

@@ -35,7 +35,6 @@ class Recipe:
     search: SearchPath = field(default_factory=SearchPath)
     typed_as: str | None = None  # for the commands that are suggested
     heeded: re.Pattern[str] = re.compile(".*", re.DOTALL)  # its other keys are left out
-    after: str | Path | None = None  # the run that this one is queued behind, so that `model=` may name it unfinished
     times: dict = field(default_factory=dict, repr=False)  # what its `${now:...}` have given
     _composed: dict[str, "Composition"] = field(default_factory=dict, repr=False)  # a sweep's trials share these
 

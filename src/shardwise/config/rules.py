@@ -73,7 +73,10 @@ def _model_parallel(config: Config) -> str | None:
     if config.model.balancing_loss and "pipeline" in split:
         return "model.balancing_loss needs all layers on one stage. Use parallel.pipeline=1, or model.balancing_loss=0."
     if config.method.adapters and set(config.method.targets) <= set(TABLES) and "pipeline" in split:
-        return "With only tables in method.targets, a stage may have nothing to train. Use parallel.pipeline=1."
+        return (
+            "With only embed_tokens or lm_head in method.targets, a pipeline stage may have nothing to train. "
+            "Use parallel.pipeline=1."
+        )
     return None
 
 
@@ -101,11 +104,14 @@ def _objective(config: Config) -> str | None:
     spec, named, columns = config.objective.spec, f"objective={config.objective.name}", config.data.columns
     if spec.is_supervised and (columns.chosen or columns.rejected):
         return (
-            "data.columns.chosen and .rejected name a pair, and objective=sft learns single replies. "
+            "data.columns.chosen and data.columns.rejected name a pair, and objective=sft learns single replies. "
             "Set objective=dpo, or name the better reply as data.columns.response."
         )
     if spec.rows == "pairs" and (columns.response or columns.text):
-        return f"{named} learns from pairs. Name them as data.columns.chosen and .rejected, not .response or .text."
+        return (
+            f"{named} learns from pairs. Name them as data.columns.chosen and data.columns.rejected, "
+            "and leave out data.columns.response and data.columns.text."
+        )
     if spec.rows in ("pairs", "verdicts") and config.data.train_on == "all":
         return f"{named} compares replies, so data.train_on=all does not apply. Leave it out."
     if not spec.is_supervised and config.method.adapters and config.method.dropout:

@@ -9,7 +9,7 @@ from typing import Any
 from shardwise.config.peft import AdapterFolder, is_adapter
 from shardwise.config.schema import Config
 from shardwise.config.schema.learning import Method
-from shardwise.errors import UserError
+from shardwise.errors import UserError, not_one_run
 from shardwise.files import typed_path
 
 Settings = dict[str, Any]
@@ -17,14 +17,14 @@ Settings = dict[str, Any]
 RESULTS = ("model", "best")  # in a run's folder
 
 
-def stage_settings(config: Config, given: Mapping[str, Any], after: str | Path | None = None) -> Settings:
+def stage_settings(config: Config, given: Mapping[str, Any], after: Path | None = None) -> Settings:
     """Those to lay over what was `given`. Without a method there, an adapter is trained on as it was made.
 
     A run that this one comes `after` gives the same settings now as when it has finished, and so the same folder.
     """
     start, adapter = Path(config.model.name), config.model.adapter
     promised = None
-    if after and (result := _result_to_come(config.model.name, awaited_runs(after))):
+    if result := awaited_result(config.model.name, after):
         start, promised = result, _promised_adapter(result)
     elif start.is_absolute() and os.path.isdir(start):  # noqa: PTH112 (pathlib raises on a long name)
         start = _model_of(start)
@@ -36,7 +36,7 @@ def stage_settings(config: Config, given: Mapping[str, Any], after: str | Path |
         return {} if str(start) == config.model.name or not start.is_absolute() else {"model.name": str(start)}
     if "method.rank" in given and not (promised or Path(adapter).exists()):
         return {}  # as in the config.yaml of a run that has moved, which will find it
-    if after and not promised and _result_to_come(adapter, awaited_runs(after)):
+    if not promised and awaited_result(adapter, after):
         raise UserError(f"model.adapter={adapter} is still to be written. Name its run as model= instead.")
     folder = promised or AdapterFolder.read(Path(adapter))
     run = _run_around(folder.path)
@@ -64,10 +64,23 @@ def awaited_runs(after: str | Path | None) -> list[Path]:
     return runs
 
 
+def awaited_result(name: str, after: Path | None) -> Path | None:
+    """The `model/` or `best/` that `name` means, if one of the awaited runs is going to write or replace it."""
+    if not (awaited := {run.resolve() for run in awaited_runs(after)}):
+        return None
+    path = typed_path(name)
+    result = path if path.name in RESULTS and not _state(path) else path / "model"
+    if result.parent.resolve() not in awaited:
+        return None
+    if (state := _state(result.parent)).get("user_script"):
+        raise UserError(f"model={name} is to come from your own script, so nothing is known of it. Wait for that.")
+    return result if state else None
+
+
 def _model_of(folder: Path) -> Path:
     """A run's result; any other folder as it is."""
     if (folder / "sweep.json").is_file():
-        raise UserError(f"model={folder} is a sweep. Name one of its trials; `shardwise status` ranks them.")
+        raise not_one_run(folder, "model=")
     if not (state := _state(folder)) or (folder / "config.json").is_file():
         return folder
     if state.get("user_script"):
@@ -79,17 +92,6 @@ def _model_of(folder: Path) -> Path:
             f"folder that `shardwise export {folder}` writes."
         )
     return folder / "model"
-
-
-def _result_to_come(name: str, awaited: list[Path]) -> Path | None:
-    """The folder that an awaited run is going to write, if `name` means one."""
-    path = typed_path(name)
-    result = path if path.name in RESULTS and not _state(path) else path / "model"
-    if result.parent.resolve() not in {run.resolve() for run in awaited}:
-        return None
-    if (state := _state(result.parent)).get("user_script"):
-        raise UserError(f"model={name} is to come from your own script, so nothing is known of it. Wait for that.")
-    return result if state else None
 
 
 def _promised_adapter(result: Path) -> AdapterFolder | None:

@@ -16,7 +16,9 @@ from shardwise.spec.options import AIO, DEEPSPEED, FSDP
 
 MOST_KEYS = 2000  # in a file
 
-_NO_ACCUMULATION = " Set train.batch_size (examples per step) and compute.micro_tokens; accumulation follows from them."
+_NO_ACCUMULATION = (
+    " Set train.batch_size (examples per step) and compute.micro_tokens; gradient accumulation follows from them."
+)
 _OWN_OPTIONS = " The engines' files are generated. Set options under {}, or `shardwise import` your file."
 _IN_A_FOLDER = " In defaults, a recipe in a folder is ./FOLDER/FILE.yaml, or begins with `# @package _global_`."
 _HINTS = {
@@ -25,6 +27,8 @@ _HINTS = {
     "fsdp": _OWN_OPTIONS.format(FSDP),
     "aio.": _OWN_OPTIONS.format(AIO),
     "accelerate": " Accelerate's config is generated. `shardwise import` translates yours.",
+    "resume": " No key is needed: the same command resumes a run from its newest checkpoint.",
+    "learning_rate": " The learning rate is optim.lr.",
     "hydra.": " Hydra only composes here. Use run.dir, cluster and --config-dir.",
     "_target_": " Recipes build no objects.",
 }

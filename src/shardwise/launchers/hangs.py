@@ -40,7 +40,7 @@ def describe_hang(reports: Mapping[int, Stall], hosts: Sequence[str]) -> str:
     longest = max(reports.values(), key=attrgetter("seconds"))
     return (
         f"The job hung in {longest.activity}, with no progress for {longest.seconds:.0f} s. {blame(reports, hosts)} "
-        "The log has the stacks. The same command continues from the last checkpoint."
+        "The log has the stacks. The same command resumes from the last checkpoint."
     )
 
 

@@ -17,7 +17,7 @@ from shardwise.config import Config
 from shardwise.config.schema.evaluation import Eval
 from shardwise.config.text import read_settings
 from shardwise.config.validate import read_config, validate
-from shardwise.errors import UserError
+from shardwise.errors import UserError, not_one_run
 from shardwise.files import read_versioned, typed_path, unused_name, write_atomically
 from shardwise.run.best import BestFolder
 from shardwise.run.lifecycle import Reason
@@ -50,6 +50,8 @@ class RunFolder:
     @classmethod
     def existing(cls, path: str | Path, *, or_script: bool = False) -> Self:
         folder = cls(typed_path(path))
+        if folder.is_sweep():
+            raise not_one_run(path)
         if not folder.exists():
             raise UserError(f"{path} is not a run folder: it has no run.json. Runs are under runs/ by default.")
         if not or_script:
@@ -204,7 +206,9 @@ class RunFolder:
             return "The script has finished." if state.state == "finished" else SCRIPT_STOPPED
         if state.state == "finished":
             return f"Finished after {state.step} steps. The model is in {self.model}"
-        return f"Stopped, with step {state.step} saved. The same command continues the run."
+        if state.step == state.rung:
+            return f"Stopped, with step {state.step} saved. The sweep's halving decides whether this trial goes on."
+        return f"Stopped, with step {state.step} saved. The same command resumes the run."
 
     def request_stop(self, reason: Reason = Reason.REQUEST) -> None:
         write_atomically(self.stop_file, reason)

@@ -122,5 +122,5 @@ def _refuse(config: Config, problems: list[str]) -> None:
         listed = "".join(f"\n  {problem}" for problem in problems)
         raise UserError(
             f"{config.run.dir} holds a run that learns something else:{listed}\n"
-            "Undo the change to continue it, choose another run.dir, or add --fresh to move it aside and start again."
+            "Undo the change to resume it, choose another run.dir, or add --fresh to move it aside and start again."
         )

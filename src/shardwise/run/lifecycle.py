@@ -242,4 +242,4 @@ def counts_as_idle(reason: Reason) -> bool:
 
 def _out_of_requeues(what: str, requeues: Requeues) -> str:
     bound = f"restarts: {requeues.restarts}, cluster.max_requeues={requeues.most}"
-    return f"The job {what}, and may not start again ({bound}). Submit it again to continue."
+    return f"The job {what}, and may not start again ({bound}). Submit it again to resume."

@@ -94,7 +94,7 @@ def preset_settings() -> dict[str, dict[str, Any]]:
 def _admit(settings: dict[str, Any], name: str, code: Path | None) -> str:
     """In a process of its own, which imports torch, forks ranks, and may run the model's code."""
     if sys.stderr.isatty():
-        log.info("Comparing a shrunken twin of %s with the stock model. This happens once.", name)
+        log.info("Checking the architecture of %s on a small copy of it. This happens once.", name)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         (folder / "config.json").write_text(json.dumps(settings))

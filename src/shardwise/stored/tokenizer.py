@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.config.schema.learning import Model
-from shardwise.errors import UserError
+from shardwise.errors import UserError, first_line
 from shardwise.stored.tensors import read_model_json
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
@@ -53,7 +53,7 @@ def load_tokenizer(folder: Path, template_file: str | None = None) -> Any:
         # Where mistral-common is installed, a tekken.json would give a tokenizer that has no chat template.
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
     except Exception as error:  # tokenizers raises the bare class
-        raise UserError(f"The tokenizer in {folder} cannot be loaded: {str(error).strip().splitlines()[0]}") from None
+        raise UserError(f"The tokenizer in {folder} cannot be loaded: {first_line(error)}") from None
     if template_file:
         tokenizer.chat_template = read_template(template_file)
     elif not tokenizer.chat_template:

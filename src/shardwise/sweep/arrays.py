@@ -44,7 +44,7 @@ def accepted_arrays(
         limit, is_array = config.cluster.max_queued, most_array_tasks(config.cluster.slurm_cluster) > 0
         if limit and limit < len(runs) + bool(spec.halving) and limit <= (kept := _places_kept(spec)):
             raise UserError(
-                f"cluster.max_queued={limit} is too few for this sweep to feed itself, which takes {kept + 1}. "
+                f"cluster.max_queued={limit} is too few for trials to submit one another, which takes {kept + 1}. "
                 "Submit its trials one by one, or run it inside one allocation."
             )
         try:

@@ -37,7 +37,7 @@ class Bracket:
             replace(self._runs[name], rung=rung) for name, rung in self._standings.waiting.items() if name in self._runs
         ]
         if unattended and (stopped := [run for run in runs if self._was_sent(run)]):
-            log.info("%s was stopped on its way. The sweep's own command continues it.", stopped[0].folder.path.name)
+            log.info("%s was stopped on its way. The sweep's own command resumes it.", stopped[0].folder.path.name)
             runs = [run for run in runs if run not in stopped]
         if runs:
             rungs = {run.rung for run in runs}

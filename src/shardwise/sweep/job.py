@@ -28,7 +28,7 @@ def main(action: str, folder: Path) -> int:
         if not any(_is_busy(RunFolder(folder / name)) for name in read_index(folder).trials):
             report_the_end(sweep_status(folder, jobs={}))  # to SLURM, the job that asks is still running
     except (UserError, RunError) as error:
-        log.error("%s The sweep's own command continues it.", error)
+        log.error("%s The sweep's own command resumes it.", error)
         return 1
     return 0
 

@@ -14,9 +14,9 @@ from shardwise.config.sweep import Sweep, Trial
 from shardwise.files import write_atomically
 from shardwise.launchers.scripts import launch_folder, render
 from shardwise.launchers.slurm.client import NoAnswerError, QueueFullError, SlurmError, patiently
-from shardwise.launchers.slurm.jobs import cancel, read_job
-from shardwise.launchers.slurm.options import cpu_directives, cpu_options, job_name
-from shardwise.launchers.slurm.queue import is_this_job
+from shardwise.launchers.slurm.jobs import cancel
+from shardwise.launchers.slurm.options import cpu_directives, cpu_options
+from shardwise.launchers.slurm.queue import is_this_job, live_job
 from shardwise.launchers.slurm.sbatch import held_job
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ def submit_next_rung(spec: Sweep, after: Collection[str]) -> None:
         return job_id
 
     job_id = patiently(submit, QueueFullError)  # a trial that is ending may hold the free place
-    log.info("Job %s waits for them, and then submits those that go on.", job_id)
+    log.info("Job %s waits for them, and then submits any that are to train further.", job_id)
 
 
 def submitted_sweep(folder: Path) -> Sweep:
@@ -70,8 +70,8 @@ def cancel_next_rung(folder: Path) -> bool:
     try:
         stored = _read(folder)
         cluster = stored.trials[0][1]["cluster"].get("slurm_cluster")
-        job = patiently(lambda: read_job(stored.job_id, cluster))
-        if job and not job.has_ended and job.name == (stored.job_name or job_name(folder)) and not is_this_job(job):
+        job = patiently(lambda: live_job(folder, stored.job_id, stored.job_name, cluster))
+        if job and not is_this_job(job):
             patiently(lambda: cancel(job.id, cluster=cluster))
             return True
     except NoAnswerError:

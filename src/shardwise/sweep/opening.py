@@ -64,7 +64,7 @@ class Opening:
         if len(skipped) == len(entries):
             raise UserError("No trial can run:\n  " + "\n  ".join(dict.fromkeys(skipped)))
         counts = {"finished": finished, "with SLURM": len(self.in_queue & entries.keys()), "skipped": len(skipped)}
-        counts["at a rung"] = len(entries) - to_run - sum(counts.values())
+        counts["stopped by halving"] = len(entries) - to_run - sum(counts.values())
         others = "".join(f", {count} {what}" for what, count in counts.items() if count)
         log.info("%d trials in %s: %d to run%s.", len(entries), self.folder.path, to_run, others)
         for reason in dict.fromkeys(skipped):

@@ -111,5 +111,5 @@ def run_trials(runs: Sequence[Prepared], sweep: RunFolder, parallel: int | None)
                 trial.end(was_killed_on_purpose=True)
             sweep.stop_file.unlink(missing_ok=True)
     if signals:
-        raise Interrupted("The sweep is stopped. The same command runs what is unfinished.", signals[0])
+        raise Interrupted("The sweep is stopped. The same command resumes what is unfinished.", signals[0])
     return not stopping

@@ -5,8 +5,8 @@ from pathlib import Path
 from shardwise.commands.inputs import with_model_commit
 from shardwise.commands.status import RunStatus, run_status
 from shardwise.config import Config
-from shardwise.config.stages import RESULTS, awaited_runs
-from shardwise.errors import UserError
+from shardwise.config.stages import RESULTS, awaited_result, awaited_runs
+from shardwise.errors import UserError, not_one_run
 from shardwise.files import typed_path
 from shardwise.run.folder import RunFolder
 
@@ -17,7 +17,7 @@ def run_to_wait_for(after: str | Path | None, own: RunFolder | None = None) -> R
         return None
     folder = RunFolder(typed_path(after))
     if folder.is_sweep():
-        raise UserError(f"--after {after} is a sweep. Name one of its trials; `shardwise list {after}` shows them.")
+        raise not_one_run(after, "--after ")
     if not folder.exists():
         raise UserError(f"--after {after} is not a run folder: it has no run.json. Submit that run first.")
     chain = awaited_runs(folder.path)
@@ -40,17 +40,16 @@ def why_it_will_not_finish(run: RunStatus) -> str:
 
 def starts_from_awaited(config: Config, after: Path) -> bool:
     """Whether its start is a result that is still to be written, or to be replaced."""
-    starts = [Path(name).resolve() for name in (config.model.name, config.model.adapter) if name]
-    return any(run.resolve() / result in starts for run in awaited_runs(after) for result in RESULTS)
+    return any(awaited_result(name, after) for name in (config.model.name, config.model.adapter) if name)
 
 
-def foreseen(config: Config) -> Config:
-    """With a model that has the shape and the tokenizer of the start that is to come. It serves for checks only."""
+def with_stand_in_model(config: Config) -> Config:
+    """For checks only: in place of a start that is not written yet, a model with its shape and its tokenizer."""
     own = config.model
-    if not (result := next(filter(_is_to_come, (own.adapter, own.name)), None)):
+    if not (result := next(filter(_is_unwritten_result, (own.adapter, own.name)), None)):
         return config
     run = RunFolder(Path(result).parent)
-    earlier = foreseen(with_model_commit(run.config(), run.state()))
+    earlier = with_stand_in_model(with_model_commit(run.config(), run.state()))
     if Path(result).name == "best" and not earlier.data.holds_out:
         raise UserError(f"{run.path} holds no data out, so it will have no best/. Use model={run.path}.")
     continues_adapter = result == own.adapter
@@ -67,7 +66,7 @@ def foreseen(config: Config) -> Config:
     return config.model_copy(update={"model": own.model_validate(model)})
 
 
-def _is_to_come(name: str | None) -> bool:
+def _is_unwritten_result(name: str | None) -> bool:
     path = Path(name or "")
     return path.is_absolute() and path.name in RESULTS and not path.is_dir() and RunFolder(path.parent).exists()
 

@@ -1,9 +1,10 @@
 """Queues the small job that waits for a run. A dependency alone cannot tell a finished run from a stopped one."""
 
+import json
 from pathlib import Path
 from typing import Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from shardwise.commands.queueing import ask_slurm, queue_jobs, slurm_name
 from shardwise.commands.status import RunStatus
@@ -14,8 +15,9 @@ from shardwise.launchers.scripts import launch_folder, render
 from shardwise.launchers.slurm.options import Options, cpu_directives, cpu_extra, cpu_options
 from shardwise.launchers.slurm.sbatch import held_job
 from shardwise.run.folder import RunFolder
+from shardwise.run.submission import read_submission
 
-SCRIPT, _NAME = "after.sbatch", "after.json"
+_SCRIPT, _NAME = "after.sbatch", "after.json"
 _LOOK_AGAIN = "now+5minutes"  # at a run that has no job to depend on
 
 
@@ -26,15 +28,15 @@ class Evaluation(BaseModel):
     overrides: list[str]
     step: int | None
     best: bool
-    config_dirs: list[Path]
-    cwd: Path
+    config_dirs: tuple[Path, ...]
+    cwd: Path = Field(default_factory=Path.cwd)
 
 
 class Wait(BaseModel):
     """`launch/after.json`, in the folder of the run or the evaluation that waits."""
 
     run: Path
-    config: dict  # of what waits, on its cluster
+    config: dict  # of what waits, on its cluster; a run has it in submission.json
     evaluation: Evaluation | None = None
     job_id: str | None = None  # that waits for an evaluation; a run has it in run.json
     job_name: str | None = None
@@ -45,7 +47,8 @@ class Wait(BaseModel):
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        return cls.model_validate_json((folder / "launch" / _NAME).read_bytes())
+        stored, submission = json.loads((folder / "launch" / _NAME).read_bytes()), read_submission(RunFolder(folder))
+        return cls.model_validate(stored | ({"config": submission.asked} if submission else {}))
 
     @property
     def asked(self) -> Config:
@@ -57,10 +60,10 @@ class Wait(BaseModel):
         self._save(folder)
         lines = cpu_directives(config, folder, _options(config))
         offline = not RunFolder(folder).script()  # which would inherit that
-        return render(SCRIPT, launch, config=config, folder=folder, options=lines, offline=offline)
+        return render(_SCRIPT, launch, config=config, folder=folder, options=lines, offline=offline)
 
     def queue(self, folder: Path, awaited: RunStatus) -> None:
-        config, job, script = self.asked, awaited.job, folder / "launch" / SCRIPT
+        config, job, script = self.asked, awaited.job, folder / "launch" / _SCRIPT
         can_depend = job and not job.has_ended and job.cluster == config.cluster.slurm_cluster
         when = f"--dependency=afterany:{job.id}" if job and can_depend else f"--begin={_LOOK_AGAIN}"
         if not self.evaluation:
@@ -71,7 +74,8 @@ class Wait(BaseModel):
             self._save(folder)
 
     def _save(self, folder: Path) -> None:
-        write_atomically(folder / "launch" / _NAME, self.model_dump_json(indent=2) + "\n")
+        text = self.model_dump_json(indent=2, exclude=None if self.evaluation else {"config"})
+        write_atomically(folder / "launch" / _NAME, text + "\n")
 
 
 def ask_about_waiting(config: Config, dry_run: bool) -> None:

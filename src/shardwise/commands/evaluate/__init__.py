@@ -7,6 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from shardwise.commands.chain import run_to_wait_for
+from shardwise.commands.chain.waiting import Evaluation
+from shardwise.commands.evaluate.after import queue_behind
 from shardwise.commands.evaluate.target import order_for
 from shardwise.commands.queueing import slurm_name
 from shardwise.config.groups import SearchPath
@@ -21,8 +24,8 @@ from shardwise.launchers.once import Here
 from shardwise.launchers.program import Program
 from shardwise.launchers.slurm.batch_scripts import held_once
 from shardwise.launchers.slurm.client import SlurmError
-from shardwise.launchers.slurm.jobs import cancel_command, read_job
-from shardwise.launchers.slurm.options import job_name
+from shardwise.launchers.slurm.jobs import Job, cancel_command
+from shardwise.launchers.slurm.queue import live_job
 from shardwise.launchers.slurm.sbatch import finish_submissions
 from shardwise.report import write_report
 from shardwise.run.folder import RunFolder
@@ -49,14 +52,21 @@ def evaluate(
     best: bool = False,
     submit: bool = False,
     config_dirs: ConfigDirs = (),
+    after: Path | None = None,
 ) -> Comparison | Queued:
-    """What an earlier evaluation has done is not done again."""
-    with order_for(target, overrides, step, best, submit, SearchPath.of(config_dirs)) as (config, order):
-        if job_id := _job_in_queue(order):
+    """What an earlier evaluation has done is not done again. `after` implies `submit`."""
+    search, submit = SearchPath.of(config_dirs), submit or after is not None
+    if awaited := run_to_wait_for(after):
+        asked = Evaluation(
+            target=target, overrides=list(overrides), step=step, best=best, config_dirs=search.config_dirs
+        )
+        return Queued(*queue_behind(awaited, asked))
+    with order_for(target, overrides, step, best, submit, search) as (config, order):
+        if job := _job_in_queue(order):
             if not submit:
-                command = cancel_command(job_id, Order.read(order.folder).slurm_cluster)
-                raise UserError(f"SLURM job {job_id} is scoring this. Wait for it, or `{command}` and repeat.")
-            return Queued(job_id, order.folder)
+                command = cancel_command(job.id, job.cluster)
+                raise UserError(f"SLURM job {job.id} is scoring this. Wait for it, or `{command}` and repeat.")
+            return Queued(job.id, order.folder)
         order.folder.mkdir(parents=True, exist_ok=True)
         if order.tuned and order.tuned.step and not order.is_done:
             order.pin()
@@ -77,16 +87,16 @@ def evaluate(
         return Queued(job_id, order.folder)
 
 
-def _job_in_queue(order: Order) -> str | None:
+def _job_in_queue(order: Order) -> Job | None:
     try:
         earlier = Order.read(order.folder)
     except (OSError, ValueError):
         return None
     finish_submissions(order.folder / "launch", lambda: [earlier.job_id])
-    if not earlier.job_id or not shutil.which("squeue"):
+    if not shutil.which("squeue"):
         return None
     try:
-        job = read_job(earlier.job_id, earlier.slurm_cluster)
+        return live_job(order.folder, earlier.job_id, earlier.job_name, earlier.slurm_cluster)
     except SlurmError as silence:
         if order.is_done:
             return None
@@ -94,7 +104,6 @@ def _job_in_queue(order: Order) -> str | None:
             f"SLURM job {earlier.job_id} may still be scoring this, and SLURM cannot be asked "
             f"({first_line(silence)}). Try again later."
         ) from None
-    return job.id if job and not job.has_ended and job.name == (earlier.job_name or job_name(order.folder)) else None
 
 
 def _run_here(program: Program) -> Comparison:
@@ -111,7 +120,7 @@ def _run_here(program: Program) -> Comparison:
     verdict = judge(launch_facts(program.folder, started.log))
     if verdict == FINISHED and (comparison := read_comparison(program.folder)):
         return comparison
-    goes_on = "The same command goes on from the answers so far."
+    goes_on = "The same command resumes from the answers so far."
     if signals:
         raise Interrupted(f"Stopped. {goes_on}", signals[0])
     raise RunError(f"{verdict.message or 'The evaluation was stopped.'}\n{goes_on} The whole log is {started.log}")

@@ -11,7 +11,7 @@ from shardwise.checkpoint.export import base_weights, check_start
 from shardwise.checkpoint.format import Checkpoint
 from shardwise.checkpoint.saved import best_step, kept_models, saved_model
 from shardwise.commands.base_model import check_adapter
-from shardwise.commands.chain import foreseen
+from shardwise.commands.chain import with_stand_in_model
 from shardwise.commands.inputs import run_data, with_model_commit
 from shardwise.commands.preflight import check_devices, check_targets
 from shardwise.config import Config
@@ -21,12 +21,12 @@ from shardwise.config.overrides import DELETE, parse_overrides
 from shardwise.config.peft import SETTINGS_FILE, is_adapter
 from shardwise.config.recipes import Recipe
 from shardwise.config.rules import check_rules
-from shardwise.config.stages import RESULTS, awaited_runs
+from shardwise.config.stages import awaited_result
 from shardwise.data.dataset import Dataset
 from shardwise.data.prepare import prepare_held_out
 from shardwise.data.prepared import PreparedData
 from shardwise.data.store import TokenStore
-from shardwise.errors import UserError
+from shardwise.errors import UserError, not_one_run
 from shardwise.evaluation.metrics import Metric
 from shardwise.evaluation.order import Order, pinned_weights
 from shardwise.evaluation.questions import make_questions
@@ -59,7 +59,7 @@ def order_for(
     """A run's weights are there for as long as the block lasts."""
     typed, path = Recipe(search=search).spelled_out(parse_overrides(overrides)), typed_path(target)
     if RunFolder(path).is_sweep():
-        raise UserError(f"{target} is a sweep. Name one of its trials; `shardwise status` ranks them.")
+        raise not_one_run(target)
     if not RunFolder(path).exists():
         if best or step is not None:
             raise UserError(f"--best and --step choose among a run's models, and {target} is not a run folder.")
@@ -87,18 +87,16 @@ def order_for(
         yield config, Order(task=task, tuned=tuned, metric=config.eval.used_metric)
 
 
-def foreseen_config(
-    target: str, overrides: Sequence[str], step: int | None, best: bool, search: SearchPath, after: str | Path
+def config_after(
+    target: str, overrides: Sequence[str], step: int | None, best: bool, search: SearchPath, after: Path
 ) -> Config:
-    """That of a job that is to come `after` a run, with all checked that needs none of that run's weights."""
-    path, awaited = typed_path(target), [run.resolve() for run in awaited_runs(after)]
-    if path.name in RESULTS and path.parent.resolve() in awaited:
-        path, best = path.parent, path.name == "best"
-    if path.resolve() not in awaited:
+    """Of an evaluation that waits for a run. Everything is checked that does not need that run's weights."""
+    if not (result := awaited_result(target, after)):
         with order_for(target, overrides, step, best, True, search) as (config, _):
             return config
-    folder, typed = RunFolder.existing(path), Recipe(search=search).spelled_out(parse_overrides(overrides))
-    own = foreseen(with_model_commit(folder.config(), folder.state()))
+    best = best or result.name == "best"
+    folder, typed = RunFolder(result.parent), Recipe(search=search).spelled_out(parse_overrides(overrides))
+    own = with_stand_in_model(with_model_commit(folder.config(), folder.state()))
     last = own.train.steps or (0 if folder.has_begun() else folder.state().total_steps)  # it may be about to grow
     if best and (step is not None or not own.data.holds_out):
         raise UserError("--best needs a run that holds data out, and no --step. Leave it out.")
@@ -217,7 +215,7 @@ def _of_a_model(target: str, typed: Settings, submit: bool, search: SearchPath) 
 
 
 def _placed(config: Config, submit: bool) -> Config:
-    """With its devices and its precision settled. The rest of a layout is for training."""
+    """With its devices and its precision chosen. The rest of a layout is for training."""
     if problem := config.eval.problem(has_rewards=False):
         raise UserError(problem)
     if config.eval.used_metric:

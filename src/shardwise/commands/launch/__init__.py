@@ -14,7 +14,7 @@ from typing import Self
 
 from shardwise.commands.chain import run_to_wait_for
 from shardwise.commands.chain.waiting import Wait, ask_about_waiting
-from shardwise.commands.launch.program import Script, precision_options, settled
+from shardwise.commands.launch.program import Script, precision_options, resolve_auto
 from shardwise.commands.launch.settings import heeded_settings
 from shardwise.commands.pipeline import unrunnable
 from shardwise.commands.preflight import check_devices, check_for_a_script
@@ -51,7 +51,7 @@ _VISIBLE = (
 @dataclass(frozen=True)
 class PreparedScript:
     script: UserScript
-    config: Config  # settled
+    config: Config  # with its hardware, devices and strategy chosen
     fingerprints: dict[str, str]
     submit: bool
     fresh: bool
@@ -66,7 +66,7 @@ class PreparedScript:
         placed = on_cluster(asked) if submit else use_allocation(asked, dry_run)
         with unrunnable():
             check_devices(placed, only_warn=dry_run)
-            config = settled(placed)
+            config = resolve_auto(placed)
             check_for_a_script(config, starts_here=not (submit or dry_run or allocation_command(config, folder)))
         visible = {key: value for key, value in heeded_settings(config.settings()).items() if key.startswith(_VISIBLE)}
         command = json.dumps([script.arguments, visible], sort_keys=True).encode()

@@ -47,7 +47,7 @@ def precision_options(config: Config) -> list[str]:
     return ["--mixed_precision", precision] if precision in ("bf16", "fp16") else []
 
 
-def settled(asked: Config) -> Config:
+def resolve_auto(asked: Config) -> Config:
     """With the hardware, the devices and the strategy chosen. An open precision is left to the script."""
     config = with_target(asked).replace({"compute.precision": asked.compute.precision})
     if config.strategy.name == "auto":

@@ -57,12 +57,12 @@ def user_script(script: str | os.PathLike[str], arguments: Iterable[object] = ()
 
 
 def compose_script(script: UserScript, recipe: Recipe, overrides: Sequence[str]) -> Config:
-    """Rules across keys are left for later, when the strategy is settled."""
+    """Rules across keys are left for later, when the strategy is chosen."""
     recipe, typed = _for_a_script(recipe, overrides)
     if option := next((key for key in typed if key.startswith(SWEEP)), None):
         raise UserError(f"{option} is for a sweep. Add -m.")
     config, given = compose_one(recipe, [*overrides, *_NO_MODEL]), _given(recipe, typed)
-    _name_left_out(recipe, [*given, *["sweep"] * bool(recipe.sweep(typed))], typed)
+    _name_left_out(recipe, [*given, "sweep"] if recipe.sweep(typed) else given, typed)
     return _heeded(config, Path(str(config.run.dir)) if "run.dir" in given else _default_folder(script))
 
 

@@ -128,7 +128,7 @@ def cpu_extra(config: Config) -> list[str]:
     """The user's own options for such a job: the site's rules in `cluster.sbatch`, then `cluster.cpu_sbatch`."""
     cluster = config.cluster
     left_out = [_OF_THE_GPU_JOB, *(re.escape(each.name) for each in parse_options(cluster.cpu_sbatch))]
-    pattern = "|".join(left_out + [_OF_THE_GPU_PARTITION] * bool(cluster.cpu_partition))
+    pattern = "|".join([*left_out, _OF_THE_GPU_PARTITION] if cluster.cpu_partition else left_out)
     kept = [each.text for each in parse_options(cluster.sbatch) if not re.fullmatch(pattern, each.name)]
     return kept + cluster.cpu_sbatch
 

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from shardwise.errors import UserError
+from shardwise.errors import UserError, first_line
 from shardwise.files import is_elsewhere
 from shardwise.launchers.slurm.client import SlurmError
 from shardwise.launchers.slurm.jobs import Job, read_job, read_jobs
+from shardwise.launchers.slurm.options import job_name
 from shardwise.launchers.slurm.sbatch import finish_submissions
 from shardwise.run.folder import RunFolder
 from shardwise.run.lock import RunLock, slurm_attempt
@@ -39,6 +40,12 @@ def job_of(folder: RunFolder, job_id: str | None, known: Jobs | None = None) -> 
     if job and job.restarts is not None:
         job.restarts = submission.restarts_of(job.id, job.restarts)
     return job if job and job.name == submission.job_name else None
+
+
+def live_job(folder: Path, job_id: str | None, name: str | None, cluster: str | None) -> Job | None:
+    """For a folder that is no run's: its job, while that waits or runs. Ids come round again, so the name must fit."""
+    job = read_job(job_id, cluster) if job_id else None
+    return job if job and not job.has_ended and job.name == (name or job_name(folder)) else None
 
 
 def last_job_id(folder: RunFolder) -> str | None:
@@ -123,7 +130,7 @@ def check_can_do_without_slurm(folder: RunFolder, silence: SlurmError) -> None:
     if shutil.which("squeue") or not is_at_rest:
         raise UserError(
             f"SLURM job {job_id} may still be using {folder.path}, and SLURM cannot be asked "
-            f"({str(silence).splitlines()[0].split('. ')[0]}). Try again where squeue answers, or work on a copy."
+            f"({first_line(silence).split('. ')[0]}). Try again where squeue answers, or work on a copy."
         )
 
 
