@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -15,6 +16,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and spi
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of several hundred processes compiles the package again
 # Otherwise gloo's polling thread pre-empts the one that holds its lock, and spins for that lock on a shared core.
 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+gc.set_threshold(100_000)  # at the usual 700, a third of pytest's time goes to searching the libraries for garbage
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the commands that tests start would ignore it too
 
 # The tiny projects and stand-ins that several packages' tests use.
