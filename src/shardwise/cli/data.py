@@ -92,7 +92,7 @@ def _print_counts(report: "DataReport") -> None:
         ("Dropped", f"{summary.dropped:,}"),
         (
             "Too long",
-            f"{summary.too_long:,} ({summary.truncated:,} truncated) for data.max_length; "
+            f"{summary.too_long:,} over data.max_length ({summary.truncated:,} truncated); "
             f"the longest has {summary.longest:,} tokens",
         ),
         ("Duplicates", f"{summary.duplicates:,}"),

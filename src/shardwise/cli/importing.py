@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -36,6 +37,7 @@ def import_config(
         raise UserError(f"There is no folder {output.parent} for --output. Make it first.")
     draft = translate(file, devices, nodes, objective)
     write_atomically(output, recipe_text(draft)) if output else print(recipe_text(draft), end="")
-    err.print("\n".join(summary(draft)))
+    has_seen_warnings = not output and sys.stdout.isatty()  # as the recipe's comments
+    err.print("\n".join(summary(draft)[: 1 if has_seen_warnings else None]))
     if output:
         err.print(f"Wrote {output}. Next: {shlex.join(['shardwise', 'plan', str(output)])}")

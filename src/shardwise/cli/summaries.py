@@ -74,9 +74,9 @@ def print_runs(runs: list["RunStatus"], folder: Path) -> None:
         left = format_clock(run.seconds_left) if run.seconds_left and run.state != "finished" else ""
         step = f"{run.step}/{run.total_steps}" if run.total_steps else ""
         job = (_describe_job(run) or "") + (f", after {Path(run.after).name}" if run.job and run.after else "")
-        rows.append([str(folder / run.dir.relative_to(top)), run.state, step, *losses, left, job])
+        rows.append([str(folder / run.dir.relative_to(top)), run.standing, step, *losses, left, job])
     print_table(rows, right_aligned=[2, 3, 4, 5])
-    err.print(", ".join(f"{count} {state}" for state, count in Counter(run.state for run in runs).items()))
+    err.print(", ".join(f"{count} {state}" for state, count in Counter(run.standing for run in runs).items()))
 
 
 def _why_stopped(result: "RunStatus") -> str | None:

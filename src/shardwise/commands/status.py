@@ -21,7 +21,7 @@ from shardwise.run.lifecycle import FINISHED, Exit, Facts, JobFacts, Reason, jud
 from shardwise.run.lock import Holder, RunLock
 from shardwise.run.metrics import last_evaluation, last_lines, last_steps, seconds_left
 from shardwise.run.record import apply_verdict
-from shardwise.run.state import RunState
+from shardwise.run.state import RunState, standing
 from shardwise.run.submission import read_submission
 
 log = logging.getLogger(__name__)
@@ -48,6 +48,10 @@ class RunStatus(RunState):
     script: Path | None = Field(None, exclude=True)  # what starts the run, after `train` with `dry_run`
     by_hand: str | None = Field(None, exclude=True)  # after `launch`: the `accelerate launch` that it stands for
     samples: list[dict[str, str]] = Field([])
+
+    @property
+    def standing(self) -> str:
+        return standing(self.state, self.cut_at)
 
 
 def status(run: str | Path) -> RunStatus:

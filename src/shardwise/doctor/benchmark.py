@@ -1,7 +1,5 @@
 """What `shardwise doctor` measures on every rank: a matrix product, and the collectives that training uses."""
 
-import os
-import socket
 import statistics
 import time
 from collections.abc import Callable
@@ -16,6 +14,7 @@ from shardwise.doctor.measurements import Collective, Measured
 from shardwise.engines.ranks import Ranks
 from shardwise.errors import RunError
 from shardwise.model.matmul import matmul_rate
+from shardwise.run.lock import node_name
 from shardwise.spec.tables import PRECISIONS
 from shardwise.units import GIB
 
@@ -34,7 +33,7 @@ def measure(config: Config, ranks: Ranks) -> Measured:
 
     dtype = getattr(torch, PRECISIONS[config.compute.precision].compute)
     measured = Measured(
-        host=os.environ.get("SLURMD_NODENAME") or socket.gethostname(),
+        host=node_name(),
         node=ranks.rank // per_node,
         matmul_tflops=max(matmul_rate(ranks.device, dtype) for _ in range(4)) / 1e12,
     )

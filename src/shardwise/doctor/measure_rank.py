@@ -2,21 +2,20 @@
 
 import json
 import os
-import socket
 import sys
 from pathlib import Path
 
 from shardwise.doctor import this_node
 from shardwise.files import write_atomically
 from shardwise.run.folder import RunFolder
+from shardwise.run.lock import node_name
 
 
 def main(folder: Path) -> None:
     """Each stage leaves a file, so that a job that fails shows how far each rank came."""
     config, rank = RunFolder(folder).config(), os.environ["RANK"]
-    host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
     checks = os.environ["LOCAL_RANK"] == "0" and config.cluster.name != "local"
-    started = {"host": host, "findings": list(this_node(config)) if checks else []}
+    started = {"host": node_name(), "findings": list(this_node(config)) if checks else []}
     write_atomically(folder / f"started-{rank}.json", json.dumps(started))
 
     import torch.distributed as dist

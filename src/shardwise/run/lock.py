@@ -205,6 +205,11 @@ def slurm_attempt() -> tuple[str | None, str | None]:
     return job_id, job_id and os.environ.get("SLURM_RESTART_COUNT", "0")
 
 
+def node_name() -> str:
+    """As SLURM knows this machine, which need not be by its host name."""
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
 def _is_earlier_attempt(holder: Holder) -> bool:
     """SLURM restarted this job, so it has given the holder up, whether or not that still runs on a lost node."""
     job_id, restarts = slurm_attempt()

@@ -13,6 +13,11 @@ FORMAT = 1
 State = Literal["created", "queued", "running", "stopped", "failed", "finished"]
 
 
+def standing(state: str, cut_at: int | None) -> str:
+    """The state as tables show it, where a trial that halving has cut is told from one that was stopped."""
+    return "cut" if cut_at and state == "stopped" else state
+
+
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 

@@ -2,9 +2,12 @@
 
 import json
 import shutil
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from shardwise.files import digest
+from shardwise.stored.cache import cached
 from shardwise.stored.quantisation import CONFIG_KEYS
 from shardwise.stored.tensors import read_model_json
 
@@ -34,7 +37,7 @@ def carry_tokenizer(base: Path, folder: Path) -> None:
             shutil.copyfile(base / name, folder / name)
     # Version 5 rebuilds some tokenizers, Llama 2's among them, to give other ids, and those were trained.
     own, trained = base / "tokenizer.json", folder / "tokenizer.json"
-    if own.is_file() and trained.is_file() and _behaviour(own) == _behaviour(trained):
+    if own.is_file() and trained.is_file() and _behave_alike(own, trained):
         shutil.copyfile(own, trained)
     if (own := base / "tokenizer_config.json").is_file():
         write_json(folder / own.name, read_model_json(own) | read_model_json(folder / own.name))
@@ -68,6 +71,12 @@ def make_tokenizer_portable(folder: Path) -> None:
 
 def write_json(path: Path, settings: dict[str, Any]) -> None:
     path.write_text(json.dumps(settings, indent=2) + "\n")
+
+
+def _behave_alike(one: Path, other: Path) -> bool:
+    """Loading both takes seconds with a large vocabulary, so the answer is remembered."""
+    question = ["tokenizers alike", version("tokenizers"), digest([one, other])]
+    return json.loads(cached(question, lambda: json.dumps(_behaviour(one) == _behaviour(other))))
 
 
 def _behaviour(path: Path) -> tuple[dict[str, Any], list[int]]:

@@ -24,7 +24,7 @@ from shardwise.report import publish_page
 from shardwise.run.best import badness
 from shardwise.run.folder import RunFolder
 from shardwise.run.metrics import last_steps
-from shardwise.run.state import State, UserScript
+from shardwise.run.state import State, UserScript, standing
 from shardwise.sweep.comparable import incomparable
 from shardwise.sweep.index import TrialEntry, read_index
 from shardwise.sweep.next_rung import cancel_next_rung
@@ -58,7 +58,7 @@ class TrialStatus(BaseModel):
 
     @property
     def standing(self) -> str:
-        return "cut" if self.cut_at and self.state == "stopped" else self.state
+        return standing(self.state, self.cut_at)
 
 
 class SweepStatus(BaseModel):

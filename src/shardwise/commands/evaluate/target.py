@@ -127,7 +127,7 @@ def _usable(typed: Settings, heeded: re.Pattern[str]) -> Settings:
     idle = [
         key for key, name in keys.items() if name.split(".")[0] in Config.model_fields and not heeded.fullmatch(name)
     ]
-    for key in map(keys.__getitem__, idle):
+    for key in (keys[each] for each in idle):
         if _OF_A_LAYOUT.fullmatch(key):
             log.warning("%s is for training. An evaluation spreads the model over the devices by itself.", key)
         elif key.startswith("data."):

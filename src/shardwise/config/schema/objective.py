@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -33,9 +34,9 @@ class ObjectiveSettings(Section):
         """Of a user's own."""
         return self.name.rpartition(":")[0] or None
 
-    @property
+    @cached_property
     def spec(self) -> ObjectiveSpec:
-        """A user's own costs a reference pass only if its file speaks of one."""
+        """A user's own costs a reference pass only if its file speaks of one. An edit during a launch is not seen."""
         if not self.file:
             return OBJECTIVES[self.name]
         with suppress(OSError):  # importing it says what is wrong

@@ -1,8 +1,6 @@
 """What a rank has to work with."""
 
-import os
 import platform
-import socket
 from contextlib import suppress
 from importlib import metadata
 from importlib.util import find_spec
@@ -15,6 +13,7 @@ from shardwise.doctor.training.outcomes import Machine
 from shardwise.engines.zero.nvme import check_nvme
 from shardwise.errors import UserError
 from shardwise.planner.limits import layout_of
+from shardwise.run.lock import node_name
 from shardwise.run.state import installed_versions
 from shardwise.spec.tables import PRECISIONS, STRATEGIES
 from shardwise.stored.describe import model_architecture
@@ -34,7 +33,7 @@ def describe(device: torch.device) -> Machine:
         versions |= {"ROCm": torch.version.hip} if torch.version.hip else {"CUDA": str(torch.version.cuda)}
         versions["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
     return Machine(
-        host=os.environ.get("SLURMD_NODENAME") or socket.gethostname(),
+        host=node_name(),
         device=kind,
         software=", ".join(f"{name} {version}" for name, version in versions.items()),
     )
