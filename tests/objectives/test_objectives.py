@@ -80,7 +80,7 @@ def test_an_own_objective_on_single_replies_needs_no_reference(base, tmp_path):
     )
     rows = [row | {"Reward": reward} for row, reward in zip(token_rows(2), (1, -1), strict=True)]
     trainer = trainer_of(base, save_rows(tmp_path / "rows.jsonl", rows), f"objective={tmp_path}/own.py:scaled")
-    losses = trainer.losses([trainer.data.train[0], trainer.data.train[1]])
+    losses = trainer.losses([0, 1], trainer.data.train.__getitem__)
     first, second = losses / [sum(label >= 0 for label in row["labels"]) for row in rows]
     result = trainer.step(1)
     assert trainer.train.reference is None
@@ -92,11 +92,11 @@ def test_an_own_objective_that_fails_later_changes_nothing(base, tmp_path, caplo
     rows = pair_rows(3)
     del rows[2]["w"]
     trainer = trainer_of(base, save_rows(tmp_path / "rows.jsonl", rows), f"objective={tmp_path}/own.py:f")
-    before = trainer.losses([trainer.data.train[0]])
+    before = trainer.losses([0], trainer.data.train.__getitem__)
     with pytest.raises(NotFiniteError, match=r"run.skip_steps=1"):
         trainer.step(1)
     assert "rows.jsonl, line 3: KeyError: 'w', in its line 2" in caplog.text
-    assert trainer.losses([trainer.data.train[0]]).tolist() == before.tolist()
+    assert trainer.losses([0], trainer.data.train.__getitem__).tolist() == before.tolist()
 
 
 @pytest.mark.parametrize(

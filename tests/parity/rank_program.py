@@ -57,7 +57,7 @@ def train(config, ranks, data, folder, checkpoint=None):
         Reference(trainer, folder, {"model": config.run.dir}, lambda: None).at_start(
             checkpoint.step if checkpoint else 0
         )
-    sequence_losses = None if checkpoint else trainer.losses([data.eval[at] for at in range(len(data.eval))]).tolist()
+    sequence_losses = None if checkpoint else trainer.losses(range(len(data.eval)), data.eval.__getitem__).tolist()
     seen = watch(trainer.engine)
     if "modules_to_forward_prefetch" in config.strategy.fsdp:
         seen["prefetched"] = watch_prefetching(trainer.engine)

@@ -62,7 +62,7 @@ def test_with_dropout_the_same_layout_continues_exactly(project, tmp_path):
 
 
 def test_a_finished_run_is_left_alone_and_can_be_trained_longer(project, tmp_path):
-    run = tmp_path / "a run's folder $HOME"
+    run = tmp_path / "a run's folder $HOME $$ $local_rank"
     assert f"The model is in {run / 'model'}" in project.train(run, "train.steps=3")
     before = {path: path.stat().st_mtime_ns for path in run.rglob("*")}
     assert "Nothing to do" in project.train(run, "train.steps=3", "strategy=zero2")

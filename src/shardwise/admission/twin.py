@@ -2,9 +2,10 @@
 
 import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
+from types import MappingProxyType
 
 import numpy as np
 import torch
@@ -30,6 +31,8 @@ class NoTwinError(Exception):
 
 
 class Twin:
+    trained: Mapping[str, Tensor] = MappingProxyType({})  # as an engine asks its `Weights`; a twin has no checkpoint
+
     def __init__(self, stock_config: PreTrainedConfig) -> None:
         """Raises whatever the stock code does."""
         self.config, self.empty = stock_config, empty_model(stock_config)

@@ -30,10 +30,12 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (train, submit, sweep, plan, data, status, logs, stop, evaluate, report, export, chat, recipes, doctor):
+for command in (train, submit, sweep, plan, data, status):
+    app.command()(command)
+app.command("list")(list_runs)
+for command in (logs, stop, evaluate, report, export, chat, recipes, doctor):
     app.command()(command)
 app.command(cls=LaunchCommand)(launch)
-app.command("list")(list_runs)
 app.command("import")(import_config)
 
 

@@ -44,7 +44,7 @@ def train(
     config_dirs: ConfigDirs = None,
     cfg: Cfg = False,
 ) -> None:
-    """Train on this machine, or continue a stopped run."""
+    """Train on this machine, or resume a stopped run."""
     if multirun:
         sweep(settings, dry_run=dry_run, fresh=fresh, config_dirs=config_dirs, cfg=cfg)
         return
@@ -73,11 +73,11 @@ def _progress_bar() -> Iterator["OnProgress | None"]:
     bar = Progress(
         BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), console=err, refresh_per_second=2
     )
-    task = bar.add_task("loading the model")
+    task = bar.add_task("starting")
 
     def show(status: "RunStatus") -> None:
-        bar.start()
         bar.update(task, completed=status.step, total=status.total_steps)
+        bar.start()
         if status.loss is not None:
             left = format_clock(status.seconds_left or 0)
             bar.update(task, description=f"loss {status.loss:.4f}  {status.tokens_per_s:,.0f} tokens/s  {left} left")
@@ -97,7 +97,7 @@ def submit(
     cfg: Cfg = False,
     after: After = None,
 ) -> None:
-    """Train under SLURM, through time limits, pre-emption and lost nodes."""
+    """Train as a SLURM job. It resumes after time limits, pre-emption and lost nodes."""
     if multirun and after:
         raise UserError(NO_SWEEP_AFTER)
     if multirun:
@@ -134,7 +134,7 @@ def sweep(
     config_dirs: ConfigDirs = None,
     cfg: Cfg = False,
 ) -> None:
-    """Run many trials and rank them: key=a,b or range(1,5), or at random with sweep.trials=N."""
+    """Run a hyperparameter search, and rank its trials. Write key=a,b or range(1,5), or sample with sweep.trials=N."""
     from shardwise.config.sweep import compose_sweep
 
     spec = compose_sweep(*read_settings(settings, config_dirs, cfg))
@@ -155,7 +155,7 @@ def recipes(
         Path | None, typer.Option(metavar="FOLDER", help="Copy the recipe there, with the data that it names.")
     ] = None,
 ) -> None:
-    """List the recipes, and with --config-dir the choices that it adds; or print or copy one recipe."""
+    """List the recipes, or print or copy one. With --config-dir, the choices that it adds are listed too."""
     from shardwise.config import recipes as api
     from shardwise.config.groups import SearchPath
 

@@ -47,7 +47,7 @@ def check_weights(config: Config, weights: Path, data: PreparedData | None) -> N
             f"The longest example has {data.summary.longest} tokens, and {name} has a table of only {model.positions} "
             f"positions. Set data.max_length={model.positions}."
         )
-    if model.positions and config.data.max_length > model.positions:
+    if model.positions and (data.summary.longest if data else config.data.max_length) > model.positions:
         longest = f" The longest example has {data.summary.longest} tokens." if data else ""
         log.warning(
             f"data.max_length={config.data.max_length} is beyond the {model.positions} positions of {name} "

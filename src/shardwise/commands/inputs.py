@@ -141,12 +141,10 @@ def _continued_data(config: Config, state: RunState) -> tuple[PreparedData, str 
     except UserError as error:
         if not (kept and same_places and (not sources or (not recorded and _predate(config, kept)))):
             raise
-        log.warning("The run continues on the tokens that it began with. A new one would be refused: %s", error)
+        log.warning("The run resumes on the tokens that it began with. A new one would be refused: %s", error)
         return kept, None
     if kept and same_places and not recorded and data.fingerprint != kept.fingerprint and _predate(config, kept):
-        log.warning(
-            "The run continues on the tokens that it began with. Its data now gives others; --fresh uses those."
-        )
+        log.warning("The run resumes on the tokens that it began with. Its data now gives others; --fresh uses those.")
         return kept, None
     return data, sources
 

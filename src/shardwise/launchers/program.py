@@ -16,8 +16,7 @@ class Program:
 
     config: Config  # says where it runs; its hardware and devices are settled
     folder: Path  # has its launch/ and logs/, and every node sees it
-    module: str
-    arguments: tuple[str, ...] | None = None  # by default the folder, wherever that has been moved
+    module: str  # its argument is that folder, wherever it has been moved
     script: UserScript | None = None  # that the module runs; it gets nothing that only suits our own workers
 
     def deepspeed_settings(self) -> dict[str, Any] | None:

@@ -38,10 +38,7 @@ def load_trainer(
 ) -> Trainer:
     blueprint, stored = read_model(config, base, folder.skeleton)
     if inexact := layout_dependence(config, blueprint.architecture):
-        log.warning(
-            "This run uses %s, so its result depends a little on the layout, and prefixes are not shared.",
-            " and ".join(inexact),
-        )
+        log.warning("This run uses %s, so its result depends a little on the layout.", " and ".join(inexact))
     if blueprint.layout.precision.is_scaled and overflows_fp16(kind := blueprint.architecture.model_type):
         log.warning("Models of type %s are known to overflow in fp16. compute.precision=fp32 is safe.", kind)
     if not checkpoint:

@@ -50,7 +50,8 @@ def train(worker: Worker, signal: StopSignal) -> Reason | None:
     ranks, folder = worker.ranks, worker.folder
     state = ranks.from_main(folder.state() if ranks.is_main else None)
     check_same_settings(state, worker.config)
-    check_same_inputs(state, worker.config, file_fingerprints(worker.config), state.total_steps)
+    if ranks.rank % int(worker.config.cluster.devices) == 0:  # a node's ranks see the same files
+        check_same_inputs(state, worker.config, file_fingerprints(worker.config), state.total_steps)
     prepared = require_data(folder, state)
     total = Steps.of(prepared.tokens.train, worker.config.train).total
     if ranks.from_main(ranks.is_main and folder.is_finished(total, worker.config.eval)):
@@ -66,7 +67,7 @@ def train(worker: Worker, signal: StopSignal) -> Reason | None:
         keep_with_run(prepared, folder)
     if done >= total and not (prepared.tokens.eval or config.checkpoint.export_every_epochs):
         return Reason.FINISHED
-    start = f"the adapter in {config.model.adapter}" if config.model.adapter else "the base model"
+    start = config.model.name + (f" with the adapter in {config.model.adapter}" if config.model.adapter else "")
     log.info(f"Continuing from the checkpoint of step {done}." if done else f"Starting from {start}.")
 
     with trackers_following(worker):
@@ -138,7 +139,8 @@ def _begin(worker: Worker, state: RunState, done: int, total: int) -> None:
     earlier = folder.export(state.step).name  # the run may be trained longer
     _move_to_exports(folder, folder.model, earlier)
     _move_to_exports(folder, folder.samples_file, f"{earlier}-{folder.samples_file.name}")
-    remove_drafts(folder.model)
+    for path in (folder.model, folder.path / "run.json", folder.config_file, folder.metrics_file):
+        remove_drafts(path)  # that a kill has left; only the lock's holder writes these
     folder.best.tidy()
     forget_steps_after(folder, done)
     launch = Launch(

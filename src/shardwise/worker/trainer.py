@@ -18,7 +18,7 @@ from shardwise.data.packing import Group, MicroBatch, Values, computed_tokens, m
 from shardwise.data.peers import ALONE
 from shardwise.data.share import Packer, Read, Share
 from shardwise.data.steps import Steps
-from shardwise.data.store import Example, TokenData
+from shardwise.data.store import TokenData
 from shardwise.engines.base import Engine, NotFiniteError
 from shardwise.errors import RunError
 from shardwise.model.compare import TOLERANCES
@@ -83,7 +83,7 @@ class Trainer:
         packed = finish_packing()
         self._data_seconds = time.perf_counter() - started
         mismatched = indices if self.train.objective.has_mismatches else []
-        mismatch_losses = self._losses(mismatched, lambda index: self.train[index].mismatches)
+        mismatch_losses = self.losses(mismatched, lambda index: self.train[index].mismatches)
         examples = Step(self.train, indices, mismatch_losses, self._peers)
         weighing = self.objective(examples)
         if callable(weights := weighing.weights) and not self._together:
@@ -131,23 +131,20 @@ class Trainer:
         """The losses of all that those examples have scored."""
         parts, size = [], _EVAL_EXAMPLES_PER_REPLICA * self.engine.layout.replicas
         for start in range(0, len(indices), size):
-            parts.append(self._losses(indices[start : start + size], lambda index: dataset[index].scored))
+            parts.append(self.losses(indices[start : start + size], lambda index: dataset[index].scored))
             on_progress()
         return np.concatenate(parts)
 
-    def losses(self, examples: Sequence[Example]) -> Values:
-        """Of each sequence, with no gradient."""
-        return self._losses(range(len(examples)), examples.__getitem__)
+    def losses(self, indices: Sequence[int], read: Read) -> Values:
+        """Of each sequence that `read` gives for those examples, with no gradient."""
+        batches = self._packer.begin(indices, read)().batches if indices else []
+        return self.engine.sequence_losses(batches) if batches else np.empty(0)
 
     def first_micro_batch(self, step: int) -> MicroBatch:
         """The largest that this rank packs of that step, and never an idle replica's."""
         indices, finish_packing = self._packed(step)
         largest = max(finish_packing().groups, key=lambda group: computed_tokens(group, self._share))
         return micro_batch(largest or self.train[indices[0]].sequences[:1], self._share)
-
-    def _losses(self, indices: Sequence[int], read: Read) -> Values:
-        batches = self._packer.begin(indices, read)().batches if indices else []
-        return self.engine.sequence_losses(batches) if batches else np.empty(0)
 
     def _pack_ahead(self, step: int) -> None:
         """Not in a thread, which would hold Python's lock just when the kernels have to be launched."""

@@ -104,7 +104,7 @@ class Evaluation(Observer):
 
     def at_end(self, step: int) -> None:
         if self._failure:
-            saved = f" Step {step} is saved, and the same command continues from it." if step else ""
+            saved = f" Step {step} is saved, and the same command resumes from it." if step else ""
             raise RunError(f"{self._failure}{saved}")
 
     def _is_due(self, step: int) -> bool:

@@ -75,7 +75,7 @@ class Exporter(Observer):
             except OSError as error:
                 raise RunError(
                     f"The model of step {step} was not written to {target}: {error.strerror or error}. "
-                    "The checkpoints are intact, and the same command continues from the newest."
+                    "The checkpoints are intact, and the same command resumes from the newest."
                 ) from None
 
         self.release(explained)
