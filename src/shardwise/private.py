@@ -60,6 +60,19 @@ def efficient_attention_backward(
     )[:3]
 
 
+def cpu_attention_forward(inputs: Sequence[Tensor], scale: float) -> tuple[Tensor, Tensor]:
+    """Causal from the top left. The public way to this kernel does not give the log-sums."""
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, True, scale=scale)
+
+
+def cpu_attention_backward(
+    grad: Tensor, results: Sequence[Tensor], inputs: Sequence[Tensor], scale: float
+) -> tuple[Tensor, ...]:
+    """The gradients of `inputs`. The `results` may be of attention to more keys than these."""
+    backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    return backward(grad, *inputs, *results, 0.0, True, scale=scale)
+
+
 def start_compiler() -> None:
     torch.compiler.reset()
     # Stock attention sets and resets a context variable, which Dynamo would refuse under checkpointing.

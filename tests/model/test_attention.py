@@ -8,9 +8,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.attention import register_flash_attention_impl
 
 from benchmarks.planner_trace import LiveBytes
-from shardwise.data.packing import micro_batch
+from shardwise.data.packing import in_order, micro_batch
 from shardwise.data.store import TokenSequence
-from shardwise.model import attention
+from shardwise.model import attention, cascade_attention
 from shardwise.model.batch import Batch
 from shardwise.model.compare import TOLERANCES
 from shardwise.model.fast_paths import attention_fault
@@ -136,6 +136,28 @@ def test_memory_grows_with_the_length_and_not_its_square(monkeypatch, kind, wind
         return live.peaks[0]
 
     assert peak(1024) < 4.4 * peak(256)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_cascade_is_attention_for_any_tree_of_prefixes(monkeypatch, seed):
+    """Two kinds of token make sequences that branch at many depths, repeat each other, or end inside another."""
+    monkeypatch.setattr(cascade_attention, "_SPAN_ROWS", 2)
+    random = np.random.default_rng(seed)
+    rows = [np.array([7, *random.integers(2, size=random.integers(14))], np.int32) for _ in range(12)]
+    batch = Batch(micro_batch(in_order([TokenSequence(row, row) for row in rows]), share=True), CPU)
+    inputs = inputs_for(batch)[:3]
+
+    def results(kernel):
+        output = kernel(*inputs, batch, attention.Scoring(0.3))
+        return output, torch.autograd.grad(output.square().sum(), inputs)
+
+    torch.testing.assert_close(results(attention.cascade_kernel), results(by_definition), rtol=1e-4, atol=1e-5)
+
+
+def test_the_cascade_keeps_a_shared_prefixs_keys_once():
+    query, key, value, _ = inputs_for(batch := long_batch(40))
+    saved = attention.cascade_kernel(query, key, value, batch, attention.Scoring(0.3)).grad_fn.saved_tensors
+    assert max(map(len, saved)) == len(key) < sum(batch.key_lengths)
 
 
 def test_the_largest_block_goes_first(monkeypatch):

@@ -53,10 +53,11 @@ def use_backend(monkeypatch, backend):
         ("lora", "none", "flash_attention", {}),
         ("qlora", "selective", "flash_attention", {}),
         ("full", "full", "flash_attention", {}),
+        ("lora", "selective", "cascade_attention", {}),
         ("lora", "selective", "efficient_attention", {"model_type": "mistral", "sliding_window": 6}),
     ],
 )
-def test_the_gpu_path_is_one_graph_for_all_layers_and_batches(tmp_path, monkeypatch, method, mode, kernel, shape):
+def test_a_fused_kernel_is_one_graph_for_all_layers_and_batches(tmp_path, monkeypatch, method, mode, kernel, shape):
     """On meta tensors, which FlashAttention's operator accepts."""
     use_backend(monkeypatch, "aot_eager")
     device, settings = torch.device("meta"), f"method={method} compute.gradient_checkpointing={mode}"

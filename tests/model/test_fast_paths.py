@@ -9,13 +9,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from shardwise.data.packing import micro_batch
 from shardwise.data.store import TokenSequence
 from shardwise.engines.native import fill
-from shardwise.model import fast_paths, loss, norm, quantised, recompute
+from shardwise.model import cascade_attention, fast_paths, loss, norm, quantised, recompute
 from shardwise.model.batch import Batch, take_rows
 from shardwise.model.build import allocate, meta_model
 from tests.tiny import blueprint_of, save_model, stored_weights, weights_of
 
 CPU = torch.device("cpu")
-ON_CPU = {"fused_norm", "fused_adapter", "fused_dequantise", "fused_loss", "fused_optimizer"}
+ANYWHERE = {"fused_norm", "fused_adapter", "fused_dequantise", "fused_loss", "fused_optimizer"}
+ON_CPU = ANYWHERE | {"cascade_attention"}
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +39,7 @@ def test_the_gpus_kernels_pass(base, precision):
     device = torch.device("cuda")
     found = faults(base, precision, device) | faults(base, precision, device, "full")
     assert not any(found.values()), found
-    assert found.keys() >= ON_CPU | {"fused_head_gradient"} | ({"flash_attention"} if precision != "fp32" else set())
+    assert found.keys() >= ANYWHERE | {"fused_head_gradient"} | ({"flash_attention"} if precision != "fp32" else set())
 
 
 def with_half_the_gradient(right):
@@ -57,6 +58,12 @@ def raising(message):
 
 
 BREAKS = {
+    "a prefix unseen": (
+        "cascade_attention",
+        cascade_attention,
+        "spans_of",
+        lambda right: lambda *lengths: [span._replace(end=span.stop) for span in right(*lengths)],
+    ),
     "no epsilon": ("fused_norm", norm, "rms_norm", lambda right: lambda *args: right(*args[:3], 0)),
     "a norm's gradient": ("fused_norm", norm, "rms_norm", with_half_the_gradient),
     "not a number": ("fused_norm", norm, "rms_norm", lambda right: lambda *args: right(*args) * torch.nan),
@@ -156,7 +163,7 @@ def test_selective_checkpointing_repeats_three_projections_and_leaves_most_opera
     def costly(seen):
         products = [args for name, args in seen if name == "quantised_product" or name == "mm"]
         large = [args for args in products if args[1].dtype == torch.uint8 or 3 not in args[0].shape + args[1].shape]
-        return len(large), sum("scaled_dot_product" in name for name, _ in seen)
+        return len(large), sum(name == "cascade_attention" for name, _ in seen)
 
     through_python, dispatch = [], recompute._Pass.__torch_dispatch__
     monkeypatch.setattr(recompute._Pass, "__torch_dispatch__", lambda *a: through_python.append(1) or dispatch(*a))

@@ -154,6 +154,13 @@ def test_fsdps_options_took_effect_where_they_were_set(parity, case):
         assert [rank["prefetched"] for rank in ranks] == [{"forward": 3, "backward": 2}] * 2
 
 
+def has_plain_attention(parity, case):
+    if case.model in MODELS:
+        return case.model != "mistral"  # which has a window in every layer
+    model = parity.architecture(case)
+    return model.packing != "single" and any(k.heads and not (k.window or k.has_cap_or_sinks) for k in model.kinds)
+
+
 @each_case()
 def test_the_fast_paths_were_used(parity, case):
     method, on_gpu, result = case.settings["method"], "gpu" in case.launch, parity.result(case)
@@ -165,6 +172,7 @@ def test_the_fast_paths_were_used(parity, case):
         "fused_dequantise": method == "qlora",
         "fused_head_gradient": on_gpu and (method == "full" or "lm_head" in case.line),
         "flash_attention": on_gpu and case.settings["precision"] != "fp32" and case.model not in NO_FLASH,
+        "cascade_attention": not on_gpu and has_plain_attention(parity, case),
         "compile": "compile" in case.settings,
         "offload_activations": "to_host" in case.settings,
     }

@@ -17,6 +17,7 @@ from transformers import AttentionInterface
 
 from shardwise.compat import VARLEN_GQA
 from shardwise.model.batch import Batch, take_rows
+from shardwise.model.cascade_attention import cascade_attention
 from shardwise.model.efficient_attention import efficient_attention
 from shardwise.spec.tables import ATTENTION_BLOCK, FLASH_HEAD_SIZES
 
@@ -79,7 +80,9 @@ AttentionInterface.register(ATTENTION, packed_attention)
 def kernel_of(fast_paths: Collection[str]) -> Kernel:
     if "flash_attention" in fast_paths or "flash_attention_3" in fast_paths:
         return partial(_where_it_serves, flash_kernel)
-    return partial(_where_it_serves, efficient_kernel) if "efficient_attention" in fast_paths else plain_kernel
+    if "efficient_attention" in fast_paths:
+        return partial(_where_it_serves, efficient_kernel)
+    return cascade_kernel if "cascade_attention" in fast_paths else plain_kernel
 
 
 def _where_it_serves(
@@ -117,6 +120,13 @@ def efficient_kernel(query: Tensor, key: Tensor, value: Tensor, batch: Batch, sc
     query, rows = _expand_shared(query, batch), torch.arange(count, device=query.device)
     output, _ = efficient_attention(query, key, value, keys, keys, longest_key, longest_key, *settings)
     return output[rows + (keys - queries)[torch.bucketize(rows, queries, right=True)]]
+
+
+def cascade_kernel(query: Tensor, key: Tensor, value: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
+    if not scoring.is_plain or scoring.dropout or scoring.window or query.shape[-1] != value.shape[-1]:
+        return plain_kernel(query, key, value, batch, scoring)
+    inputs = query.contiguous(), key.contiguous(), value.contiguous()
+    return cascade_attention(*inputs, batch.query_bounds, batch.key_bounds, scoring.scale)[0]
 
 
 def plain_kernel(query: Tensor, key: Tensor, value: Tensor, batch: Batch, scoring: Scoring) -> Tensor:

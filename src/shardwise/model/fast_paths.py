@@ -17,7 +17,7 @@ from shardwise.data.packing import micro_batch
 from shardwise.data.store import NO_LABEL, TokenSequence
 from shardwise.model import loss
 from shardwise.model.adapters import fuse_adapter
-from shardwise.model.attention import Kernel, Scoring, efficient_kernel, flash_kernel, plain_kernel
+from shardwise.model.attention import Kernel, Scoring, cascade_kernel, efficient_kernel, flash_kernel, plain_kernel
 from shardwise.model.batch import Batch
 from shardwise.model.blueprint import Blueprint
 from shardwise.model.compare import Results, fault_of, random_like
@@ -49,6 +49,9 @@ def find_faults(blueprint: Blueprint, device: torch.device) -> dict[str, str | N
         faults[fused_attention(device)] = kernel_fault(FUSED_KERNELS[fused_attention(device)])
         if find_spec("flash_attn_interface") and torch.cuda.get_device_capability(device)[0] == 9:
             faults["flash_attention_3"] = kernel_fault(flash_kernel, "FA3")
+    cascading = [kind.head_dim for kind in model.kinds if kind.heads and not (kind.has_cap_or_sinks or kind.window)]
+    if device.type == "cpu" and cascading and model.packing != "single":
+        faults["cascade_attention"] = attention_fault(cascade_kernel, device, dtype, cascading[0])
     if "fused_norm" not in model.obstacles:
         norm = stock_model(blueprint.stock_config, torch.device("meta")).get_submodule(model.paths.norm)
         check("fused_norm", partial(_norm_results, norm, device, dtype))

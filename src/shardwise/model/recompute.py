@@ -140,7 +140,7 @@ def _name(op: Any) -> str:
 
 
 def _is_attention(op: Any) -> bool:
-    words = ("scaled_dot_product", "varlen_attn", "plain_attention", "efficient_attention")
+    words = ("scaled_dot_product", "varlen_attn", "plain_attention", "efficient_attention", "cascade_attention")
     return any(word in op.__name__ for word in words)
 
 
