@@ -20,12 +20,16 @@ names from `COLUMNS`. A row has its own cells and then its settings, or only set
 
 import re
 import shlex
+import textwrap
 from contextlib import contextmanager
 from unittest.mock import patch
 
+from benchmarks import planner_published
 from shardwise.cli.common import out, read_settings
 from shardwise.cli.plan import plan as print_plan
 from shardwise.commands.plan import plan
+from shardwise.config.groups import shipped_files
+from shardwise.hardware.sheets import shipped_sheets
 from shardwise.planner.advice import typed
 
 _OPENING = "<!-- generated "
@@ -133,4 +137,17 @@ def predictions(arguments):
     return table(headings, rows)
 
 
-KINDS = {"plan": printed_plan, "predictions": predictions}
+def published(arguments):
+    return table(*planner_published.TABLES[arguments.strip()]())
+
+
+def presets(_):
+    named = {name: file["name"] for name, file in sorted(shipped_files("model").items())}
+    return table(["`model=`", "On the Hub"], [[f"`{name}`", f"`{hub_id}`"] for name, hub_id in named.items()])
+
+
+def sheets(_):
+    return textwrap.fill(", ".join(f"`{name}`" for name in sorted(shipped_sheets())) + ".", width=120)
+
+
+KINDS = {"plan": printed_plan, "predictions": predictions, "published": published, "presets": presets, "sheets": sheets}

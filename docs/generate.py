@@ -27,8 +27,8 @@ CONFIG_INTRODUCTION = """\
 
 Every key, for a [recipe](recipes.md) or the command line. `sweep.*` is in [Sweeps](sweeps.md).
 
-A section marked *learned* defines the run. Changing it under an existing `run.dir` is refused, except to train longer.
-Everything else may change when a run continues.
+The sections marked *learned* are the hyperparameters, which define the run. Changing one under an existing `run.dir` is
+refused, except to train longer. Everything else may change when you resume a run.
 
 Past these limits, a setting is refused at once:
 
@@ -57,9 +57,9 @@ signal's number after Ctrl-C or SIGTERM.
 SUPPORT_INTRODUCTION = """\
 # What works with what
 
-Made from the rules that check a config. A pair marked "no" is refused before anything starts, with the nearest pair
-that works. Every strategy takes full fine-tuning and LoRA, `fp32`, `bf16` and `pure_bf16`, each checkpointing mode,
-and every model. The further axes [depend on the model](model-types.md).
+These tables are generated from the rules that check a config. A pair marked "no" is refused before anything starts,
+with the nearest pair that works. Every strategy takes full fine-tuning and LoRA, `fp32`, `bf16` and `pure_bf16`, each
+checkpointing mode, and every model. Tensor, context and pipeline parallelism [depend on the model](model-types.md).
 """
 
 FEATURES = {

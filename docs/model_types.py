@@ -43,7 +43,7 @@ INTRODUCTION = """\
 # Model types
 
 Written by `python -m docs.model_types` with transformers {version}, on a CPU. This page is a record, and not a list of
-what is allowed: each model is [tested when it is first used](models.md#how-a-model-is-admitted).
+what is allowed: each model is [tested when it is first used](models.md#how-a-new-model-is-checked).
 
 Each type's default config was admitted at its full size, as a decoder where it can be either. A small model of the
 type was then saved, and trained for two steps in fp32: on one process in full and with LoRA, and on two under `ddp`,
@@ -52,7 +52,7 @@ transformers and peft, under eager attention.
 
 **Of the {built} types that could be built, {trains} train, and {wrong} differ.**
 
-| Type | Way | Further axes | Why not better |
+| Type | Way | Parallelism | Why not better |
 |---|---|---|---|
 """
 WAYS = {"shared": "shared prefixes", "packed": "packed", "single": "one at a time"}

@@ -1,11 +1,13 @@
 """The textbook's figures, and the published runs."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from benchmarks import planner_published
+from benchmarks import planner_published as published
+from benchmarks.planner_fit import fit
 from shardwise.commands.plan import plan
 from shardwise.config import compose
 from shardwise.data.store import NO_LABEL, TokenSequence
@@ -102,10 +104,12 @@ def test_a_pipeline_that_keeps_its_weights_sends_them_once_a_step():
 
 
 def test_the_published_405b_layout_fits_and_is_predicted_within_a_fifth():
-    best, tflops = planner_published.llama3_405b()
+    """Table 4 of arXiv:2407.21783."""
+    layout = "cluster.nodes=1024 parallel.tensor=8 parallel.pipeline=16 data.max_length=8192 train.batch_size=2048"
+    best = plan(None, f"model=llama3_405b hardware=h100_80gb {layout} compute.compile=false".split()).candidates[0]
     assert best.prediction["fits"] and best.config.replicas == 64
     assert best.config.parallel.schedule == "interleaved"
-    assert tflops == pytest.approx(430, rel=0.2)
+    assert best.predicted.mfu * best.config.hardware.peak_tflops == pytest.approx(430, rel=0.2)
 
 
 def test_the_tokens_said_to_hide_the_network_do_so():
@@ -138,14 +142,26 @@ def test_a_window_limits_the_pairs():
 
 
 def test_published_runs_are_predicted():
-    """As closely as docs/planner.md says. Four constants of the speed were fitted to these runs."""
-    runs = planner_published.predicted_runs()
-    for column, count, limits in (("allocated_gib", 27, (0.062, 0.24)), ("tokens_per_s_per_device", 39, (0.096, 0.32))):
-        comparisons = planner_published.compare(runs, column)
-        median, ninetieth = planner_published.median_and_ninetieth(comparisons)
-        assert len(comparisons) == count
-        assert median <= limits[0] and ninetieth <= limits[1]
-    assert [prediction["fits"] for run, prediction in runs if run["out_of_memory"]] == [False] * 4
+    """docs/planner.md has the figures. These limits keep a change of the formulas from making them worse."""
+    runs = published.published_runs()
+    memory = [run.memory_error for run in runs if run.gib and not run.is_left_out]
+    speed = [run.speed_error for run in published.fitted_runs()]
+    for errors, count, median, ninetieth in ((memory, 27, 0.062, 0.24), (speed, 39, 0.096, 0.32)):
+        assert len(errors) == count and published.median_size(errors) <= median
+        assert sorted(map(abs, errors))[-(count // 10) - 1] <= ninetieth
+    assert [run.predicted.fits for run in runs if run.went_out_of_memory] == [False] * 14
+
+
+def test_runs_that_were_added_afterwards_are_predicted_but_for_what_fsdp1_keeps():
+    runs = [run for run in published.published_runs() if run.gib and run.is_left_out]
+    errors = [run.memory_error + (run.fsdp1_gib / run.gib if run.is_lora_under_fsdp1 else 0) for run in runs]
+    assert errors == pytest.approx([0] * 23, abs=0.06)
+
+
+def test_a_source_has_no_part_in_its_own_fit():
+    runs = [SimpleNamespace(source=source) for source in "aab"]
+    trials = [("suits a", [0, 0, 0.5]), ("suits b", [0.5, -0.5, 0])]
+    assert [fit(runs, trials, without)[0] for without in (None, "a", "b")] == ["suits a", "suits b", "suits a"]
 
 
 def planned(*settings):

@@ -11,7 +11,9 @@ from shardwise.planner.resolve import resolve
 from tests.processes import shardwise
 from tests.tiny import save_model, save_rows, token_rows
 
-RECIPES = [name for name in group_choices("") if not name.startswith(("demo", "tutorial")) and not read_recipe(name).sweep({})]
+RECIPES = [
+    name for name in group_choices("") if not name.startswith(("demo", "tutorial")) and not read_recipe(name).sweep({})
+]
 
 
 @pytest.mark.parametrize("name", RECIPES)

@@ -30,9 +30,10 @@ def predicted(settings):
         ("zero2", "zero.overlap_comm=true", "top layer", 2 * BUCKET),
         ("zero3", "zero.reduce_bucket_size=5e8", "optimizer", 4 * 9 * BUCKET),
         ("zero3", "zero.sub_group_size=1e9", "optimizer", 4 * 9e8),
-        ("zero3", "zero.prefetch_bucket_size=5e8", "loss", 2 * 9 * BUCKET),
+        ("zero3", "zero.prefetch_bucket_size=5e8", "loss", 0),
+        ("zero3", "zero.prefetch_bucket_size=0", "top layer", -2 * 2 * EMBEDDING),  # by default it fills the limit
         ("zero3", "zero.max_live_parameters=3e9", "top layer", 2 * (3e9 - 2 * EMBEDDING)),
-        ("zero3", "zero.max_reuse_distance=2e9", "loss", 2 * (1e9 - BUCKET)),
+        ("zero3", "zero.max_reuse_distance=2e9", "loss", 2 * (1e9 - EMBEDDING)),
         ("zero3", "zero.param_persistence_threshold=1e8", "optimizer", 2 * (32 * LAYER + 4096)),
         ("zero3", "zero.param_persistence_threshold=1e8 zero.model_persistence_threshold=1e9", "optimizer", 2e9),
         ("fsdp_full_shard", "fsdp.reshard_after_forward=false", "loss", 2 * 32 * LAYER),
@@ -57,6 +58,13 @@ def test_an_option_changes_the_devices_memory(strategy, options, phase, more):
 )
 def test_swap_buffers_change_the_hosts_memory(options, more):
     assert predicted(f"{NVME} {options}").memory.host - predicted(NVME).memory.host == pytest.approx(more)
+
+
+def test_what_is_smaller_than_a_block_stays_in_the_hosts_memory():
+    """With blocks of 64 MiB that is the whole state of the layers, at 18 bytes a parameter, but not the tables'."""
+    plain, large_blocks = (predicted(f"{NVME} offload.aio.block_size={size}").memory.host for size in (4096, 2**26))
+    assert plain == predicted(NVME).memory.host
+    assert large_blocks - plain == pytest.approx(18 * 32 * LAYER, rel=0.001)
 
 
 def test_options_change_the_speed():

@@ -79,7 +79,9 @@ def _print_heading(result: "Plan") -> None:
         f"{step_size(config)}; a checkpoint takes {format_bytes(result.checkpoint_bytes)}."
     )
     disk = result.disk
-    kept = ["model/", *["best/"] * disk.has_best, *[f"{disk.exports:,} in exports/"] * bool(disk.exports)]
+    kept = filter(
+        None, ["model/", "best/" if disk.has_best else "", f"{disk.exports:,} in exports/" if disk.exports else ""]
+    )
     out.print(
         f"The run needs up to {format_bytes(disk.peak)} of disk: {disk.keep + 1} checkpoints, "
         f"and {format_bytes(disk.model)} for each model ({', '.join(kept)})."

@@ -63,7 +63,7 @@ def score_bytes(placement: Placement, longest: int) -> float:
 def scored_rows(placement: Placement, longest: int) -> int:
     """The tokens whose scores exist at once: none, where a fused kernel serves."""
     if placement.model.packing == "single":
-        return longest if placement.model.stock_attention == "eager" else 0
+        return longest if placement.has_eager_attention else 0
     return min(longest, ATTENTION_BLOCK) if placement.layer.has_cap_or_sinks else 0
 
 

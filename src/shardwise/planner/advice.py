@@ -53,15 +53,15 @@ def summary(candidate: Candidate, steps: int | None) -> str:
 
 def packing(config: Config, model: Architecture) -> str:
     """How sequences go through the model, and why."""
-    twin, reason = "a shrunken twin matches the stock model", model.packing_reason
+    checked, reason = "A small copy of the model has shown that this changes no result.", model.packing_reason
     if model.packing == "single":
         return f"Sequences run one at a time, with stock {model.stock_attention} attention: {reason}."
     if model.packing == "packed":
         return f"Sequences are packed, without sharing prefixes: {reason}."
     if shares_prefixes(config, model):
-        return f"Sequences are packed, with shared prefixes: that way {twin}."
+        return f"Sequences are packed, with shared prefixes. {checked}"
     cause = " and ".join(layout_dependence(config, model)) or "compute.share_prefixes=false"
-    return f"Sequences are packed: that way {twin}. The run uses {cause}, so prefixes are not shared."
+    return f"Sequences are packed. {checked} The run uses {cause}, so prefixes are not shared."
 
 
 def objective(config: Config, model: Architecture) -> list[str]:
@@ -87,7 +87,7 @@ def caveats(model: Architecture) -> list[str]:
         found.append(f"{len(frozen)} tensors get no gradient from text and stay as they are, such as {frozen[0]}.")
     uncalibrated = {
         "recurrent or convolution layers": model.has_mixers,
-        "attention with a cap or sinks": any(kind.has_cap_or_sinks for kind in model.kinds),
+        "attention with a cap or sinks": model.has_cap_or_sinks,
         "latent attention": any(kind.has_latent_attention for kind in model.kinds),
         "one sequence at a time": model.packing == "single",
     }
@@ -119,11 +119,11 @@ def limit(candidate: Candidate) -> str:
     )
     causes = {
         "idle": f"the batch: devices are idle for {share}, so raise train.batch_size or use fewer of them",
-        "recomputation": f"memory: recomputing activations takes {share}",
+        "recomputation": f"memory: gradient checkpointing takes {share}",
         "network": f"the network {'between nodes' if crosses else 'inside the node'}: it waits for {share}; {tokens}",
         "exchange": f"the exchange of activations between devices, which takes {share}",
         "bubble": f"the pipeline's bubble, which is {share}; more micro-batches in a step would shrink it",
-        "offload": f"offloading: moving the state takes {share}; a larger micro-batch would lessen that"
+        "offload": f"offloading: moving the state takes {share}; a larger compute.micro_tokens would lessen that"
         if candidate.layout.offloads
         else f"offloading: it waits for the layers' inputs for {share}; more devices would spare that",
         "scoring": f"the objective's own forward passes, which take {share}",

@@ -114,7 +114,7 @@ def _fsdp(placement: Placement, stage: Stage) -> Buffers:
 def _fsdp_reducing_once(placement: Placement, stage: Stage) -> Buffers:
     """The stage's weights stay gathered, and its whole gradient stands in for the shard until the step's end."""
     compute, master = placement.compute_bytes, placement.master_bytes
-    weights = placement.frozen_bytes(stage) + placement.trained(stage) * compute
+    weights = placement.gathered_bytes(stage)
     held = weights + placement.trained(stage) * master * (1 - 1 / placement.layout.shards)
     # A gradient in the computed type waits for the rest of its layer's, or else is added to the sum at once.
     waits = placement.layout.precision.is_mixed
@@ -206,14 +206,13 @@ def _zero_3(placement: Placement, stage: Stage) -> Buffers:
 def _gathered_by_zero_3(placement: Placement) -> tuple[float, float]:
     """Elements: beside the head at the loss, and in the backward pass."""
     zero, model, in_use = placement.zero, placement.model, placement.layer.largest_parameter
-    live = zero["stage3_max_live_parameters"]
-    ahead = 0 if zero.get("stage3_allgather_sequential") else min(zero["stage3_prefetch_bucket_size"], live)
-    # Every module fetches a further bucket, so what is allowed beyond our own limit fills up.
-    beyond = max(0, live - 2 * model.largest_parameter) if ahead else 0
-    prefetched = min(2 * max(ahead, in_use), live) + beyond if ahead else 0
+    prefetches = zero["stage3_prefetch_bucket_size"] and not zero.get("stage3_allgather_sequential")
+    # Every module, also one without weights, fetches a further bucket. So whatever the bucket's size, the gathered
+    # weights grow to their limit, which the last one to come passes.
+    live = zero["stage3_max_live_parameters"] if prefetches else 0
     # The distance from a weight to its next use runs to the top of the model and back.
     reused = min(zero["stage3_max_reuse_distance"] / 2, model.parameters - placement.head_parameters)
-    return max(ahead + beyond, reused), max(in_use, prefetched, reused)
+    return max(live - placement.head_parameters, reused), max(live + in_use, reused)
 
 
 def _persistent(placement: Placement) -> float:

@@ -8,6 +8,7 @@ from shardwise.spec.architecture import Architecture
 from shardwise.spec.tables import MethodSettings, PrecisionSpec
 
 PRODUCT_FLOPS = 2  # for each weight and token: a multiplication and an addition
+BOTH_PASSES = 3  # as a multiple of the forward pass
 ATTENTION_FLOPS = 2 * PRODUCT_FLOPS  # for each pair and number of a query: the scores, and the sum of the values
 
 
@@ -46,14 +47,17 @@ def group_work(model: Architecture, group: Group, share: bool) -> Work:
     return Work(sum(lengths) - sum(shared), token_count(group), label_count(group), pairs)
 
 
+def product_passes(is_trained: bool) -> int:
+    """A product is done forward, again for its input's gradient and, unless its weight is frozen, for that one's."""
+    return BOTH_PASSES if is_trained else BOTH_PASSES - 1
+
+
 def needed_flops(model: Architecture, method: MethodSettings, work: Work) -> float:
-    """Each product is done forward, again for its input's gradient and, unless it is frozen, for its own."""
-    trained, frozen = 3, 2
-    per_weight = PRODUCT_FLOPS * (frozen if method.adapters else trained)
-    adapters = sum(share * kind.active_adapter_weights(method) for kind, share in model.mixture_of_layers) * model.depth
-    layers = per_weight * model.active_layer_weights + trained * PRODUCT_FLOPS * adapters
-    attention = trained * ATTENTION_FLOPS * model.attention_widths.total()
-    head = PRODUCT_FLOPS * (trained if model.trains_head(method) else frozen) * model.embedding_parameters
+    per_weight = PRODUCT_FLOPS * product_passes(is_trained=not method.adapters)
+    adapters = sum(share * kind.active_adapter_weights(method) for kind, share in model.layer_shares) * model.depth
+    layers = per_weight * model.active_layer_weights + PRODUCT_FLOPS * BOTH_PASSES * adapters
+    attention = BOTH_PASSES * ATTENTION_FLOPS * model.attention_widths.total()
+    head = PRODUCT_FLOPS * product_passes(model.trains_head(method)) * model.embedding_parameters
     return layers * work.rows + attention * work.pairs + head * work.labels
 
 

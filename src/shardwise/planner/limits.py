@@ -10,9 +10,7 @@ from shardwise.spec.architecture import Architecture, Feature
 from shardwise.spec.layout import Layout
 from shardwise.spec.options import ZERO
 from shardwise.spec.tables import PRECISIONS, STRATEGIES, ObjectiveSpec, StrategySpec
-from shardwise.spec.tuning import largest_piece
-
-_LEAST_SWAPPED_BYTES = 2**20  # of a rank's part of a weight; DeepSpeed keeps smaller ones in RAM
+from shardwise.spec.tuning import largest_piece, least_swapped_bytes
 
 # What keeps a layer from being one graph: when it applies, and why.
 COMPILE_OBSTACLES: dict[str, tuple[Callable[[Layout, Architecture], object], str]] = {
@@ -20,10 +18,7 @@ COMPILE_OBSTACLES: dict[str, tuple[Callable[[Layout, Architecture], object], str
     "an MLP in tiles": (lambda layout, _: layout.mlp_tiles > 1, "the compiler is free to compute all tiles at once"),
     "a model with experts": (lambda _, model: model.has_experts, "the shapes in a layer depend on the routing"),
     "recurrent or convolution layers": (lambda _, model: model.has_mixers, "each sequence goes through them alone"),
-    "attention with a cap or sinks": (
-        lambda _, model: any(kind.has_cap_or_sinks for kind in model.kinds),
-        "it goes block by block",
-    ),
+    "attention with a cap or sinks": (lambda _, model: model.has_cap_or_sinks, "it goes block by block"),
     "one sequence at a time": (lambda _, model: model.packing == "single", "stock masks differ from one to the next"),
     "layers that share more than hidden states": (
         lambda _, model: "compile" in model.obstacles,
@@ -148,7 +143,8 @@ def check_swap_options(config: Config, model: Architecture) -> None:
             f"{key}={asked} cannot hold a rank's part of the largest weight. Set at least {piece}, or null."
         )
     key = f"{ZERO}.stage3_param_persistence_threshold"
-    most = (_LEAST_SWAPPED_BYTES // PRECISIONS[config.compute.precision].compute_bytes - 1) * config.world_size
+    least_piece = least_swapped_bytes(config.options) // PRECISIONS[config.compute.precision].compute_bytes
+    most = (least_piece - 1) * config.world_size
     if (asked := config.options.get(key, 0)) > most:
         raise UnrunnableError(
             f"{key}={asked} covers weights that go to disk, which DeepSpeed cannot also keep gathered. "

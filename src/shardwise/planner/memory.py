@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from shardwise.planner import activations
 from shardwise.planner.buffers import engine_buffers
 from shardwise.planner.placement import Placement, Stage
+from shardwise.planner.swapping import swapping_bytes
 from shardwise.planner.workload import Load
 from shardwise.spec.layout import HOST_BLOCK_BYTES
-from shardwise.spec.options import ZERO
 from shardwise.spec.tables import FP32_BYTES, LOSS_CHUNK_LABELS
 from shardwise.units import GIB
 
@@ -19,8 +19,6 @@ NCCL_COMMUNICATOR = 0.5 * GIB
 FRAGMENTATION = 0.1  # of what is allocated and freed within a step
 PROCESS = {"cpu": 0.5 * GIB, "gpu": 3 * GIB}  # host memory of a worker's libraries
 
-# Read off torch and DeepSpeed.
-_STATE_SWAP_BUFFERS = 4  # for the optimizer, by default; it holds as many sub-groups again outside them
 _UNFUSED_LOSS_TENSORS = 3  # in fp32: the log-probabilities, their gradient and the logits' gradient
 
 
@@ -90,7 +88,7 @@ class _Step:
         if not layout.offloads:
             return state, 0, 0
         if layout.offload == "nvme":
-            return MemoryParts(), state.gradients + self._swap_elements() * placement.compute_bytes, state.total
+            return MemoryParts(), state.gradients + swapping_bytes(placement), state.total
         stays = MemoryParts(weights=state.weights) if layout.offload == "cpu_optimizer" else MemoryParts()
         staging = 0.0  # DeepSpeed's optimizer on the host reads its own copy of the gradients
         if layout.strategy.is_deepspeed:
@@ -102,15 +100,6 @@ class _Step:
         if placement.on_cpu:
             return replace(state, optimizer=state.optimizer + staging), 0, 0
         return stays, state.total - stays.total + staging, 0
-
-    def _swap_elements(self) -> float:
-        """In the host's buffers for the disk. The optimizer's are in fp32, so each counts as two in 16 bits."""
-        model, zero, asked = self.placement.model, self.placement.zero, self.placement.options
-        piece, shard = model.largest_parameter / self.layout.shards, model.parameters / self.layout.shards
-        weights = zero["offload_param.buffer_count"] * asked.get(f"{ZERO}.offload_param.buffer_size", piece)
-        sub_group = max(piece, min(asked.get(f"{ZERO}.sub_group_size", 0), shard))
-        sub_groups = zero.get("offload_optimizer.buffer_count", _STATE_SWAP_BUFFERS) + _STATE_SWAP_BUFFERS
-        return weights + min(zero["offload_param.max_in_cpu"], shard) + 2 * sub_groups * sub_group
 
     def memory(self) -> Memory:
         layout, phases = self.layout, self.phases()
@@ -129,12 +118,12 @@ class _Step:
         placement, layout, stage, rows = self.placement, self.layout, self.stage, self.rows
         engine, is_gpipe = engine_buffers(placement, stage), layout.schedule == "gpipe" and layout.pipeline > 1
 
-        def phase(done: float, activations: float, buffers: float, logits: float = 0) -> MemoryParts:
+        def phase(done: float, alive: float, buffers: float, logits: float = 0) -> MemoryParts:
             """`done` counts the parameters whose gradient the backward pass has reached."""
             has_earlier = self.accumulates and not (logits and is_gpipe)  # there, all losses come first
             share = 1 if has_earlier or engine.keeps_gradients else min(1, done / max(self.trained, 1))
             state = self.resident
-            return MemoryParts(state.weights, state.gradients * share, state.optimizer, activations, logits, buffers)
+            return MemoryParts(state.weights, state.gradients * share, state.optimizer, alive, logits, buffers)
 
         # Activations. A layer's input is among what its first norm keeps, unless the norm had to cast it.
         hidden = rows * activations.hidden_state_bytes(placement)
@@ -160,8 +149,7 @@ class _Step:
             below_second = below_top - kept
 
         # Under autocast the products keep a bf16 copy of their weights, as they keep their inputs.
-        casts_weights = layout.has_plain_parameters and layout.precision.is_mixed
-        layer_cast = placement.compute_bytes * placement.mean_layer_trained if casts_weights else 0
+        layer_cast = placement.compute_bytes * placement.mean_layer_trained if placement.casts_trained_weights else 0
         if placement.layer.adapted_experts(placement.method):  # and experts a copy with their adapters added
             layer_cast += placement.compute_bytes * placement.mean(
                 lambda kind: kind.layer.experts * kind.layer.expert_weights
@@ -216,8 +204,7 @@ class _Step:
 
     def _kept_score_bytes(self, kind: Placement) -> float:
         """Stock eager attention keeps its weights, and their copy in the dtype of the values."""
-        is_stock = kind.model.packing == "single"
-        squares = kind.layer.heads * activations.scored_rows(kind, self.longest) ** 2 if is_stock else 0
+        squares = kind.layer.heads * self.longest**2 if kind.has_eager_attention else 0
         return squares * (FP32_BYTES + (kind.compute_bytes if self.layout.precision.is_16_bit else 0))
 
     def _waiting_bytes(self, chunk: float, hidden: float) -> float:
@@ -232,9 +219,7 @@ class _Step:
         """Logits with the labels' hidden states; and the head's cast and gradient."""
         placement, layout, compute = self.placement, self.layout, self.placement.compute_bytes
         vocab, is_16_bit = placement.head_parameters / placement.model.hidden, layout.precision.is_16_bit
-        cast_bytes = (
-            compute if placement.head_trained and layout.has_plain_parameters and layout.precision.is_mixed else 0
-        )
+        cast_bytes = compute if placement.head_trained and placement.casts_trained_weights else 0
         cast = cast_bytes * placement.head_parameters
         if not layout.fused_loss and layout.tensor == 1:
             return _UNFUSED_LOSS_TENSORS * FP32_BYTES * self.labels * vocab, cast

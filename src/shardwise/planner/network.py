@@ -21,7 +21,7 @@ def network_seconds(placement: Placement, stage: Stage) -> tuple[float, float]:
     gradients = placement.trained(stage) * placement.master_bytes / layers
     weights = placement.trained(stage) * placement.compute_bytes / layers
     if layout.strategy.is_mesh or layout.strategy.stage == 3:
-        gather = shards.all_gather(weights + placement.frozen_bytes(stage) / layers)
+        gather = shards.all_gather(placement.gathered_bytes(stage) / layers)
         in_passes = layers * (weight_gathers(placement) * gather + shards.reduce_scatter(gradients))
         at_end = layers * copies.all_reduce(gradients / shards.size) + _partial_gradient_seconds(placement, stage)
         if layout.reduces_once:

@@ -11,7 +11,7 @@ from shardwise.config.schema.learning import Method
 from shardwise.planner.device import Device, DeviceGroup, device_rates, group_across_nodes
 from shardwise.spec.architecture import Architecture, Layer, Projection
 from shardwise.spec.layout import Layout
-from shardwise.spec.tables import FP32_BYTES, NF4_BLOCK
+from shardwise.spec.tables import CHECKPOINT_TENSORS, FP32_BYTES, NF4_BLOCK
 from shardwise.spec.timetable import Timetable, layers_per_stage
 from shardwise.spec.tuning import FsdpTuning, zero_tuning
 
@@ -77,14 +77,24 @@ class Placement:
         """On cards too old for FlashAttention. It serves the same layers, and keeps the same tensors."""
         return self.has_flash_attention and self.hardware.bf16 is False
 
+    @property
+    def has_eager_attention(self) -> bool:
+        """The stock model's, which writes out all scores."""
+        return self.model.packing == "single" and self.model.stock_attention == "eager"
+
     @cached_property
     def adapters(self) -> bool:
         return self.method.adapters
 
     @cached_property
+    def casts_trained_weights(self) -> bool:
+        """They are fp32, and each product makes a 16-bit copy."""
+        return self.layout.has_plain_parameters and self.layout.precision.is_mixed
+
+    @cached_property
     def autocast(self) -> bool:
-        """The weights are fp32, and each product casts its operands."""
-        return self.layout.has_plain_parameters and self.layout.precision.is_mixed and not self.adapters
+        """All weights are fp32, and each product casts its operands."""
+        return self.casts_trained_weights and not self.adapters
 
     # Bytes of one number.
 
@@ -125,19 +135,15 @@ class Placement:
 
     @cached_property
     def layer(self) -> Layer:
-        return self.model.mixture_of_layers[self.kind][0]
+        return self.model.layer_shares[self.kind][0]
 
     @cached_property
     def kinds(self) -> list["Placement"]:
-        return [
-            self if kind == self.kind else replace(self, kind=kind) for kind in range(len(self.model.mixture_of_layers))
-        ]
+        return [self if kind == self.kind else replace(self, kind=kind) for kind in range(len(self.model.layer_shares))]
 
     def mean(self, count: Callable[["Placement"], float]) -> float:
         """Over the model's layers."""
-        return sum(
-            share * count(kind) for kind, (_, share) in zip(self.kinds, self.model.mixture_of_layers, strict=True)
-        )
+        return sum(share * count(kind) for kind, (_, share) in zip(self.kinds, self.model.layer_shares, strict=True))
 
     @cached_property
     def adapted(self) -> list[Projection]:
@@ -224,6 +230,10 @@ class Placement:
         outside = self.outside_layers(stage) - self.trained_outside_layers(stage)
         return stage.layers * self.mean_layer_frozen_bytes + outside * self.compute_bytes
 
+    def gathered_bytes(self, stage: Stage) -> float:
+        """Its weights, when they are all gathered."""
+        return self.frozen_bytes(stage) + self.trained(stage) * self.compute_bytes
+
     @cached_property
     def stages(self) -> list[Stage]:
         """Those that can be the largest or the slowest: the first, the fullest and the last."""
@@ -241,8 +251,8 @@ class Placement:
 
     @property
     def checkpoint_bytes(self) -> int:
-        """Of the whole run: the trained weights and Adam's two moments."""
-        return 3 * self.master_bytes * self.model.trainable_parameters(self.method)
+        """Of the whole run."""
+        return CHECKPOINT_TENSORS * self.master_bytes * self.model.trainable_parameters(self.method)
 
     # The devices that this one talks to.
 

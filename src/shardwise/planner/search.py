@@ -29,7 +29,7 @@ from shardwise.spec.tables import STRATEGIES, StrategySpec
 
 _WORTH_MORE_MEMORY = 1.02  # a larger micro-batch has to be this much faster
 
-# Predicted speeds miss half of the published runs by less than a tenth, and nine in ten by less than about 30%.
+# Smaller gains are within the error of the predicted speeds, which docs/planner.md gives.
 _WORTH_SHARDING = 1.1  # another strategy has to be this much faster than a ddp that has room
 _WORTH_MORE_PARTS = 1.3  # and tensor, context or pipeline parallelism than the fastest layout without
 

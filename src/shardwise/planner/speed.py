@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from shardwise.planner.activations import hidden_state_bytes
 from shardwise.planner.device import HOST_BYTES_PER_S
-from shardwise.planner.flops import ATTENTION_FLOPS, PRODUCT_FLOPS, Work
+from shardwise.planner.flops import ATTENTION_FLOPS, BOTH_PASSES, PRODUCT_FLOPS, Work, product_passes
 from shardwise.planner.network import PASSES, exchange_seconds, network_seconds, weight_gathers
 from shardwise.planner.placement import Placement, Stage
 from shardwise.planner.workload import Load
 from shardwise.spec.tables import LOSS_CHUNK_LABELS
 
-# Fitted to the published runs in docs/planner.md.
+# Fitted to the published runs in docs/planner.md. benchmarks/planner_fit.py fits them again.
 ATTENTION_SHARE = 0.6  # flash attention's rate, as a share of a matrix product's
 COMPILED_TRAFFIC = 0.2  # what is left of the elementwise traffic and of the kernels once torch.compile has fused them
 OVERLAP = 0.6  # the share of a transfer that arithmetic hides, while there is arithmetic to hide behind
@@ -22,9 +22,6 @@ KERNEL_SECONDS = 10e-6  # for Python to launch one
 _HOOK_KERNELS = {"ddp": 0, "mesh": 25, "deepspeed": 60}  # an engine's hooks on a layer, as so many launches
 _EAGER_RELAUNCH = 3  # a recomputation's time on the host, in forward passes: each saved tensor meets Python twice
 
-# Both passes, as multiples of the forward pass.
-_BOTH_PASSES = 3
-_BOTH_PASSES_FROZEN = 2  # a frozen weight needs no gradient
 _BOTH_PASSES_OF_ATTENTION = 3.5  # FlashAttention's backward pass repeats the scores (Dao, 2023)
 
 # Counted from the stock layer's operators: kernels, and how often a tensor is read or written, or in how many bytes.
@@ -82,7 +79,7 @@ def _stage_speed(placement: Placement, stage: Stage, load: Load) -> Speed:
         """For one micro-batch: what it needs, and its recomputation."""
         needed, repeated = _layer_seconds(placement, work)
         head = _head_seconds(placement, work) if stage.last else 0
-        again = _repeated_logits(placement, work) * head / _head_passes(placement) if load.late_weights else 0
+        again = _repeated_logits(placement, work) * head / BOTH_PASSES if load.late_weights else 0
         return stage.layers * needed + head + accumulation, stage.layers * repeated + again
 
     needed, repeated = passes(work)
@@ -103,12 +100,11 @@ def _stage_speed(placement: Placement, stage: Stage, load: Load) -> Speed:
         spared = sum(_layer_seconds(placement, work)) if has_no_layer else 0
         bubble += micro_batches * max(0, _head_seconds(placement, work) - spared)
 
-    forward = micro_batches * (needed - accumulation) / _product_passes(placement) + exchange / PASSES
-    gathers = per_micro_batch / _BOTH_PASSES if weight_gathers(placement) else 0
+    forward = micro_batches * (needed - accumulation) / product_passes(not placement.adapters) + exchange / PASSES
+    gathers = per_micro_batch / BOTH_PASSES if weight_gathers(placement) else 0
     forward = forward / (1 - idle) + micro_batches * gathers
-    forward += (
-        _offload_seconds(placement, stage, micro_batches) / _BOTH_PASSES if layout.offload in ("cpu", "nvme") else 0
-    )
+    offload = _offload_seconds(placement, stage, micro_batches)
+    forward += offload / BOTH_PASSES if layout.offload in ("cpu", "nvme") else 0
     seconds = Seconds(
         scoring=load.scoring_passes * forward,
         arithmetic=micro_batches * needed,
@@ -116,16 +112,16 @@ def _stage_speed(placement: Placement, stage: Stage, load: Load) -> Speed:
         network=(micro_batches - 1) * unhidden(per_micro_batch) + unhidden(with_last),
         exchange=exchange,
         bubble=bubble,
-        offload=_offload_seconds(placement, stage, micro_batches)
-        + micro_batches * _saved_input_seconds(placement, stage, work),
+        offload=offload + micro_batches * _saved_input_seconds(placement, stage, work),
         optimizer=_optimizer_seconds(placement, stage),
     )
+    reference = load.reference_passes * forward
     if with_last <= computing:
-        return Speed(seconds, None, load.reference_passes * forward)
+        return Speed(seconds, None, reference)
     growth = with_last / computing
     for _ in range(_REFINEMENTS):  # part of the computing does not grow with the tokens
         growth *= with_last / sum(passes(work * growth))
-    return Speed(seconds, round(work.rows * growth), load.reference_passes * forward)
+    return Speed(seconds, round(work.rows * growth), reference)
 
 
 def _overlap(placement: Placement) -> float:
@@ -158,9 +154,13 @@ def _kind_seconds(placement: Placement, work: Work) -> tuple[float, float]:
         elementwise += PRODUCT_FLOPS * adapters * work.rows / device.matmul
     # What a mixer keeps it has also written and read. Written-out scores pass through memory too.
     elementwise += _READ_AND_WRITTEN * layer.mixer_bytes.get(placement.compute_bytes, 0) * work.keys / device.memory
-    if layer.has_cap_or_sinks or (placement.model.packing == "single" and placement.model.stock_attention == "eager"):
+    if layer.has_cap_or_sinks or placement.has_eager_attention:
         attention += _SCORE_BYTES * layer.heads / placement.attention_split * work.pairs / device.memory
-    needed = _product_passes(placement) * products + _BOTH_PASSES_OF_ATTENTION * attention + _BOTH_PASSES * elementwise
+    needed = (
+        product_passes(not placement.adapters) * products
+        + _BOTH_PASSES_OF_ATTENTION * attention
+        + BOTH_PASSES * elementwise
+    )
 
     kernels = (_FORWARD_KERNELS + _ADAPTER_KERNELS * len(placement.adapted)) * (
         COMPILED_TRAFFIC if layout.compiled else 1
@@ -177,15 +177,11 @@ def _kind_seconds(placement: Placement, work: Work) -> tuple[float, float]:
         if layout.mlp_tiles > 1 and layer.norms > _BLOCKS:  # a norm after the MLP needs all tiles' results first
             repeated += products * _mlp_share(placement)
         relaunching = launching * (1 if layout.compiled else _EAGER_RELAUNCH)
-    launching *= _BOTH_PASSES
+    launching *= BOTH_PASSES
     if placement.on_cpu:  # a GPU works while Python launches
         return needed + launching, repeated + relaunching
     needed, whole = max(needed, launching), max(needed + repeated, launching + relaunching)
     return needed, whole - needed
-
-
-def _product_passes(placement: Placement) -> int:
-    return _BOTH_PASSES_FROZEN if placement.adapters else _BOTH_PASSES
 
 
 def _mlp_share(placement: Placement) -> float:
@@ -225,10 +221,6 @@ def _elementwise_bytes(placement: Placement) -> float:
     return total * (COMPILED_TRAFFIC if placement.layout.compiled else 1)
 
 
-def _head_passes(placement: Placement) -> int:
-    return _BOTH_PASSES if placement.head_trained else _BOTH_PASSES_FROZEN
-
-
 def _repeated_logits(placement: Placement, work: Work) -> float:
     """The share that a trained head computes twice, where the labels' weights come late: all but the last chunk."""
     is_chunked = placement.head_trained and placement.layout.fused_loss
@@ -236,30 +228,24 @@ def _repeated_logits(placement: Placement, work: Work) -> float:
 
 
 def _head_seconds(placement: Placement, work: Work) -> float:
-    flops = _head_passes(placement) * PRODUCT_FLOPS * placement.head_parameters * work.labels
+    flops = product_passes(placement.head_trained > 0) * PRODUCT_FLOPS * placement.head_parameters * work.labels
     logits = placement.model.vocab / placement.layout.tensor * work.labels
     traffic = logits * (_COMPILED_LOGIT_BYTES if placement.layout.compiled else _LOGIT_BYTES)
-    traffic += _BOTH_PASSES * placement.head_parameters * placement.compute_bytes
+    traffic += BOTH_PASSES * placement.head_parameters * placement.compute_bytes
     return flops / placement.device.matmul + traffic / placement.device.memory
 
 
 def _accumulation_seconds(placement: Placement, stage: Stage, micro_batches: float) -> float:
     """Each micro-batch's gradients are added to the step's. Sharded engines also copy into and out of buffers."""
-    layout, trained, compute, master = (
-        placement.layout,
-        placement.trained(stage),
-        placement.compute_bytes,
-        placement.master_bytes,
-    )
+    layout, trained = placement.layout, placement.trained(stage)
+    compute, master = placement.compute_bytes, placement.master_bytes
     traffic = _ADDITION_TOUCHES * master * trained / (layout.shards if layout.strategy.stage >= 2 else 1)
     if placement.autocast or layout.strategy.is_deepspeed or layout.uses_fsdp:
         traffic += _READ_AND_WRITTEN * (compute + master) * trained
-    traffic += _READ_AND_WRITTEN * weight_gathers(placement) * (placement.frozen_bytes(stage) + compute * trained)
+    traffic += _READ_AND_WRITTEN * weight_gathers(placement) * placement.gathered_bytes(stage)
     if layout.reduces_once:  # the copies are made once a step, and the sum is of whole gradients
         traffic = traffic / micro_batches + (compute + _READ_AND_WRITTEN * master) * trained
-    if (
-        layout.tensor > 1 and not placement.adapters
-    ):  # the gradient of a weight that is split by rows comes out transposed
+    if layout.tensor > 1 and not placement.adapters:  # a weight that is split by rows gets its gradient transposed
         row_wise = placement.mean(
             lambda kind: sum(each.weights for each in kind.layer.projections if each.split == "inputs")
         )
@@ -293,7 +279,7 @@ def _saved_input_seconds(placement: Placement, stage: Stage, work: Work) -> floa
         return 0.0
     copy = work.rows * hidden_state_bytes(placement) / placement.device.pcie
     needed, repeated = _layer_seconds(placement, work)
-    forward, overlap = needed / _BOTH_PASSES, 0 if placement.on_cpu else OVERLAP
+    forward, overlap = needed / BOTH_PASSES, 0 if placement.on_cpu else OVERLAP
     return stage.layers * sum(copy - overlap * min(copy, beside) for beside in (forward, needed + repeated - forward))
 
 

@@ -98,24 +98,21 @@ class Workload:
 
     def load(self, replicas: int, budget: int) -> Load:
         load = _packed(self, replicas, budget) if self.store else self._assumed(replicas, budget)
-        weighs_late = not self.objective.is_supervised
-        # KTO's mismatches have the step's prompts, and replies like its own.
-        passes = self.objective.has_mismatches + (weighs_late and not self.keeps_together)
+        mismatches = 1 if self.objective.has_mismatches else 0  # KTO's: the step's prompts, and replies like its own
+        weighing = 0 if self.objective.is_supervised or self.keeps_together else 1
         examples = len(self.store) + self.held_out if self.store else self.step_examples * (self.steps or 0)
-        references = self.objective.has_reference * (1 + self.objective.has_mismatches) * examples
+        references = (1 + mismatches) * examples if self.objective.has_reference else 0
         return replace(
             load,
             late_weights=self.keeps_together,
-            scoring_passes=passes,
+            scoring_passes=mismatches + weighing,
             reference_passes=references / self.step_examples,
         )
 
     def _assumed(self, replicas: int, budget: int) -> Load:
         length, sides = self.max_length, self._sides
-        sequence, unit = (
-            Work(length, length, length - 1, attended_pairs(self.model, length)),
-            sides if self.keeps_together else 1,
-        )
+        sequence = Work(length, length, length - 1, attended_pairs(self.model, length))
+        unit = sides if self.keeps_together else 1  # sequences that go into one micro-batch
         units = self.step_examples * sides // unit
         each = math.ceil(units / replicas)
         count = math.ceil(each / max(1, budget // (length * unit)))

@@ -221,7 +221,7 @@ class Architecture:
         return len(self.order)
 
     @cached_property
-    def mixture_of_layers(self) -> list[tuple[Layer, float]]:
+    def layer_shares(self) -> list[tuple[Layer, float]]:
         """The kinds that differ in more than their window, the largest first, each with its share of the layers."""
         counts = Counter(replace(layer, window=None) for layer in self.layers)
         return [(kind, counts[kind] / self.depth) for kind in sorted(counts, key=lambda kind: -kind.parameters)]
@@ -241,6 +241,10 @@ class Architecture:
     @property
     def has_mixers(self) -> bool:
         return any(kind.mixers for kind in self.kinds)
+
+    @property
+    def has_cap_or_sinks(self) -> bool:
+        return any(kind.has_cap_or_sinks for kind in self.kinds)
 
     @property
     def tied(self) -> bool:

@@ -73,7 +73,9 @@ _FSDP = {
 
 _AIO = {
     # Direct I/O takes whole disk blocks.
-    "block_size": Option("Bytes in one request.", range(4096, 2**30 + 1, 4096), _STAGE_3, _NVME),
+    "block_size": Option(
+        "Bytes in one request. A tensor that is smaller stays in RAM.", range(4096, 2**30 + 1, 4096), _STAGE_3, _NVME
+    ),
     "queue_depth": Option("Requests in flight, for each thread.", range(1, 1025), _STAGE_3, _NVME),
     "intra_op_parallelism": Option("Threads that share one read or write.", range(1, 65), _STAGE_3, _NVME),
     "single_submit": Option("Submit requests one by one.", None, _STAGE_3, _NVME),

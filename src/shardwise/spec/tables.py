@@ -163,6 +163,7 @@ EMBEDDING, HEAD = TABLES = ("embed_tokens", "lm_head")  # targets that get no ad
 
 # Sizes that the engines use and the planner counts.
 ATTENTION_BLOCK = 512  # queries whose scores exist at once, where no fused kernel serves
+CHECKPOINT_TENSORS = 3  # for each trained weight: itself, and Adam's two moments
 FLASH_HEAD_SIZES = range(8, 257, 8)
 LOSS_CHUNK_LABELS = 1024  # whose logits exist at once
 NF4_BLOCK = 64  # 4-bit values that share an fp32 scale

@@ -7,11 +7,12 @@ from typing import Any, Self
 
 from shardwise.spec.architecture import Architecture
 from shardwise.spec.layout import Layout
-from shardwise.spec.options import FSDP, ZERO
+from shardwise.spec.options import AIO, FSDP, ZERO
 from shardwise.spec.tables import ZERO_BUCKET, ZERO_SMALL_PARAMETER, ZERO_SUB_GROUP, ZERO_SWAP_BUFFERS
 
 # DeepSpeed rounds each swapped tensor up to a whole number of disk blocks.
 _SWAP_ALIGNMENT = 1024 * 1024
+_LEAST_SWAPPED_BYTES = 2**20
 
 
 def zero_tuning(layout: Layout, model: Architecture, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -46,6 +47,11 @@ def default_bucket(model: Architecture) -> int:
 def largest_piece(model: Architecture, ranks: int) -> int:
     """A rank's elements of one parameter, under ZeRO-3."""
     return math.ceil(model.largest_parameter / ranks)
+
+
+def least_swapped_bytes(options: Mapping[str, Any]) -> int:
+    """DeepSpeed keeps a smaller tensor in RAM."""
+    return max(_LEAST_SWAPPED_BYTES, options.get(f"{AIO}.block_size", 0))
 
 
 @dataclass(frozen=True)
