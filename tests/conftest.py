@@ -3,12 +3,15 @@ import os
 import shutil
 import signal
 import sys
+import tempfile
 from functools import partial
+from pathlib import Path
 
 import pytest
 
 from shardwise.engines.zero.nvme import missing_for_nvme
 from shardwise.hardware.machine import gpus
+from shardwise.launchers import scripts
 from shardwise.stored import describe
 from tests import warm
 
@@ -32,7 +35,9 @@ collect_ignore = ["oldest"]  # `make test-oldest` names its file, in an environm
 LONGEST_GROUPS = """
     test_training_jobs 2-ranks-compiled 2-ranks-families 2-ranks-objectives test_families test_scheduler
     test_doctor_training 2-ranks test_real_model test_trace
-    test_memory 4-ranks test_compiling 3-ranks 8-ranks
+    test_memory 4-ranks test_compiling test_chains test_site_jobs test_continuing test_script_jobs test_evaluate
+    test_architecture test_stages test_launching test_stopping test_recipes test_launches test_sweeps 3-ranks 8-ranks
+    test_network test_halving
 """.split()  # noqa: SIM905
 
 
@@ -56,6 +61,10 @@ def pytest_collection_finish(session):
         run_module("shardwise.engines.zero.ops", timeout=1800)
 
 
+def pytest_sessionfinish():
+    gc.freeze()  # pytest and then Python would search all objects several times over, for seconds
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
@@ -66,17 +75,26 @@ def pytest_runtest_makereport(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache(tmp_path_factory, worker_id):
-    """The workers share what is known of models, since admitting one takes seconds."""
+def _own_cache(tmp_path_factory):
     os.environ["SHARDWISE_CACHE"] = str(cache := tmp_path_factory.mktemp("cache"))
-    if worker_id != "master":
-        (shared := tmp_path_factory.getbasetemp().parent / "models").mkdir(exist_ok=True)
-        (cache / "models").symlink_to(shared)
+    (shared := Path(os.environ[warm.SHARED_CACHE], "models").absolute()).mkdir(parents=True, exist_ok=True)
+    (cache / "models").symlink_to(shared)
+
+
+class _WarmSys:
+    executable, stderr = property(lambda _: warm.python()), sys.stderr
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _warm_admission():
-    describe.sys = type("Warm", (), {"executable": property(lambda _: warm.python()), "stderr": sys.stderr})()
+    describe.sys = _WarmSys()
+    warm.admit_each_model_once()
+
+
+@pytest.fixture
+def warm_launches(monkeypatch):
+    """For a test that trains by a function, whose scripts would name the real interpreter."""
+    monkeypatch.setattr(scripts, "sys", _WarmSys())
 
 
 def _needs_nvme_ops(item):
@@ -84,6 +102,9 @@ def _needs_nvme_ops(item):
 
 
 def pytest_configure(config):
+    if warm.SHARED_CACHE not in os.environ:
+        os.environ[warm.SHARED_CACHE] = folder = tempfile.mkdtemp(prefix="models-")
+        config.add_cleanup(partial(shutil.rmtree, folder, ignore_errors=True))
     if not hasattr(config, "workerinput") and not gpus():  # CUDA does not survive a fork
         config.add_cleanup(partial(shutil.rmtree, warm.reserve(), ignore_errors=True))
 

@@ -16,6 +16,7 @@ import socket
 import sys
 
 _FOLDER = "SHARDWISE_TEST_WARM"
+SHARED_CACHE = "SHARDWISE_TEST_CACHE"  # has what is known of models, for all workers; .ci/run has one for all targets
 _READ_ON_IMPORT = ("HF_", "XDG_", "HOME", "PYTHONPATH", "PYTHON_EXEC")
 _PRELOADED = """
     torch._dynamo torch._inductor.compile_fx torch.distributed.run torch.distributed.fsdp torch.distributed.tensor
@@ -23,6 +24,7 @@ _PRELOADED = """
     transformers.models.llama.modeling_llama transformers.models.mistral.modeling_mistral peft
     matplotlib.figure matplotlib.backends.backend_svg hydra pydantic.main jinja2 typer rich.console
     shardwise.cli shardwise.commands.train shardwise.worker.session shardwise.admission.admit
+    shardwise.launchers.ending shardwise.launchers.hangs matplotlib.style
 """
 _PASSED_ON = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -71,6 +73,28 @@ def real_process(process):
     return psutil.Process(int(note.read_text())) if note.exists() else process
 
 
+def admit_each_model_once():
+    """That takes seconds. A test with an empty cache still misses it, and then gets what an earlier admission found."""
+    from pathlib import Path
+    from unittest.mock import patch
+
+    from shardwise.assets import cache_folder
+    from shardwise.stored import describe
+    from shardwise.stored.cache import cached
+
+    admit, shared = describe._admit, Path(os.environ[SHARED_CACHE]).resolve()
+
+    def once(settings, name, code):
+        if code or os.path.realpath(cache_folder() / "models") == str(shared / "models"):
+            return admit(settings, name, code)
+        with patch.dict(os.environ, SHARDWISE_CACHE=str(shared)):
+            return cached(
+                [settings, None], lambda: admit(settings, name, None), lambda text: describe.UNTRIED not in text
+            )
+
+    describe._admit = once
+
+
 def _sensitive(env):
     return repr(sorted((name, value) for name, value in env.items() if name.startswith(_READ_ON_IMPORT)))
 
@@ -100,11 +124,15 @@ def stand_in(folder):
 def _serve(folder):
     import gc
     import importlib
+    import weakref
     from pathlib import Path
 
     gc.disable()
     for module in _PRELOADED.split():
         importlib.import_module(module)
+    admit_each_model_once()
+    for finalizer in weakref.finalize._registry:  # or each process would unregister torch's operators as it ends
+        finalizer.atexit = False
     listeners = {name: socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) for name in ("plain", "deepspeed")}
     for name, listener in listeners.items():
         listener.bind(f"{folder}/{name}")
@@ -120,13 +148,14 @@ def _serve(folder):
             continue
         if name == "deepspeed" and name not in sys.modules:
             os.environ["DS_ACCELERATOR"] = "cpu"
-            importlib.import_module(name)
+            importlib.import_module("shardwise.engines.zero.engine")
         gc.freeze()
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         with listeners[name].accept()[0] as client:
             if not os.fork():
                 gc.enable()
                 _attend(client, Path(folder))
+    os._exit(0)
 
 
 def _attend(client, folder):

@@ -27,7 +27,7 @@ SETTINGS = ["data.path=rows.jsonl", "data.max_length=64", "train.steps=2", "hard
 
 
 @pytest.fixture(autouse=True)
-def project(tmp_path, monkeypatch):
+def project(tmp_path, monkeypatch, warm_launches):
     save_model(tmp_path / "base")
     save_rows(tmp_path / "rows.jsonl", token_rows(8))
     monkeypatch.chdir(tmp_path)

@@ -28,7 +28,7 @@ from tests.tiny import editing_state, save_model, save_rows, token_rows
 
 
 @pytest.fixture
-def here(project, tmp_path, monkeypatch):
+def here(project, tmp_path, monkeypatch, warm_launches):
     """The working folder is a project of its own, with a cache beside it."""
     folder = tmp_path / "project"
     shutil.copytree(project.folder / "model", folder / "model")
