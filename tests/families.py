@@ -12,6 +12,7 @@ _WINDOWS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_atte
 _DELTA_NET = {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8}
 _DELTA_NET |= {"linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 16}
+_SPREAD = 0.1
 _GEMMA4 = {"num_hidden_layers": 4, "layer_types": _WINDOWS["layer_types"] * 2, "sliding_window": 6}
 _GEMMA4 |= {"global_head_dim": 16, "num_kv_shared_layers": 2, "final_logit_softcapping": 1.5}
 _GEMMA4 |= {"vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 8}
@@ -72,19 +73,23 @@ FAMILIES = {
 }
 
 
-def save_family(folder, model_type, **changes):
+def save_family(folder, model_type, spread=_SPREAD, **changes):
+    """`spread` is that of the random weights. The config does not tell it, so one admission serves for any."""
     import torch
     from transformers import AutoConfig
 
     from shardwise.model.stock import stock_class
 
     own = copy.deepcopy(FAMILIES[model_type])
-    text = SHAPE | {"pad_token_id": 0, "initializer_range": 0.1} | changes | own.pop("text", own)
+    text = SHAPE | {"pad_token_id": 0, "initializer_range": spread} | changes | own.pop("text", own)
     text = {key: value for key, value in text.items() if value is not None}
     tie = {"tie_word_embeddings": text["tie_word_embeddings"]}
     config = AutoConfig.for_model(model_type, **own | tie | {"text_config": text} if "vision_config" in own else text)
     torch.manual_seed(0)
-    randomised(stock_class(config)(config)).save_pretrained(folder)
+    model = randomised(stock_class(config)(config))
+    if text["initializer_range"] == spread:
+        config.get_text_config().initializer_range = _SPREAD
+    model.save_pretrained(folder)
     if "vision_config" in own:  # as in published files; the weights stay in fp32
         config.text_config.dtype, config.architectures = "bfloat16", [stock_class(config).__name__]
         config.save_pretrained(folder)

@@ -46,7 +46,7 @@ class Parity:
 
         for case in (case for case in CASES if case.launch == launch and not case.donor):
             if not (self.root / case.model).exists():
-                save_family(self.root / case.model, case.model, initializer_range=0.02)
+                save_family(self.root / case.model, case.model, spread=0.02)
             if not (folder := self.root / case.reference_name).exists():
                 reference.save_halfway(
                     folder, self.root / case.model, case.learned(self.root), self._rows[case.rows][0]

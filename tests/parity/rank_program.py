@@ -3,6 +3,7 @@
 Each case trains from the base model and saves twice. Then it continues from a checkpoint that it did not write.
 """
 
+import gc
 import json
 import sys
 from functools import cache
@@ -221,6 +222,7 @@ def reuse_process_groups():
 
 
 def main(root, launch):
+    gc.set_threshold(100_000)
     count_savings(setattr)
     reuse_process_groups()
     loss_scale.GROWTH_UPDATES, engine_base.FIRST_SCALE = GROWTH_UPDATES, FIRST_SCALE
