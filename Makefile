@@ -6,10 +6,12 @@ TRANSFORMERS_4 := transformers==4.57.6 tokenizers==0.22.2 huggingface-hub==0.36.
 # The least torch that pyproject.toml allows.
 OLDEST_TORCH := $(shell sed -n 's/.*"torch>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 OLDEST := .venv-oldest
-PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadgroup --no-loadscope-reorder
+# On two cores, a third worker runs while another waits for a disk, SLURM or a timeout.
+WORKERS ?= 3
+PYTEST := $(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadgroup --no-loadscope-reorder
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test test-rest test-all oldest-torch test-oldest test-gpu benchmark-gpu lint
+.PHONY: install demo test test-rest test-all oldest-torch test-oldest oldest-plain oldest-zero test-gpu benchmark-gpu lint
 
 install: $(INSTALLED)
 
@@ -28,9 +30,8 @@ test: $(INSTALLED)
 	$(PYTEST) -m 'not slow and not system and not gpu'
 
 # Many ranks, many launches, and system packages. Whatever is skipped is named at the end.
-# A third worker uses the cores while another waits for SLURM or a timeout.
 test-rest: $(INSTALLED)
-	$(PYTEST) --numprocesses=3 -m 'slow or system or gpu'
+	$(PYTEST) -m 'slow or system or gpu'
 
 test-all: test test-rest
 
@@ -41,13 +42,19 @@ $(OLDEST)/torch-$(OLDEST_TORCH): constraints.txt tests/oldest/install.sh
 	PYTHON=$(PYTHON) tests/oldest/install.sh torch $(OLDEST) $(OLDEST_TORCH)
 	touch $@
 
-# First QLoRA, plain and compiled, with no DeepSpeed. Then one model, whose cases cover each engine and axis.
 test-oldest: $(INSTALLED) oldest-torch
 	tests/oldest/install.sh link $(OLDEST) .venv
+	$(MAKE) --jobs=2 --output-sync oldest-plain oldest-zero
+
+# QLoRA, plain and compiled, with no DeepSpeed.
+oldest-plain:
 	PARITY_ONLY=qlora $(OLDEST)/bin/pytest --numprocesses=2 --dist=loadgroup -m 'not gpu' \
 		-k '(not test_parity or (2-ranks and qlora)) and not deepspeed_still' \
 		tests/oldest/test_oldest.py tests/parity/test_parity.py tests/test_compat.py tests/engines/test_upstream.py \
 		tests/worker/test_allocator.py
+
+# One model, whose cases cover each engine and axis.
+oldest-zero:
 	PARITY_ONLY=mistral PYTHONPATH=$(abspath $(OLDEST))/deepspeed $(OLDEST)/bin/pytest -m 'not gpu' \
 		-k 'mistral and 2-ranks and not compiled' tests/parity/test_parity.py
 
