@@ -55,8 +55,9 @@ def publish(draft: Path, target: Path, synced: Collection[str] = ()) -> None:
 
 
 def drafts_of(target: Path) -> list[Path]:
-    """Those that are being written, or that a killed process left."""
-    return list(target.parent.glob(f"{glob.escape(_draft_prefix(target))}*"))
+    """Those that are being written, or that a killed process left. A draft may have drafts of its own."""
+    prefix = glob.escape(_draft_prefix(target))
+    return [*target.parent.glob(f"{prefix}*"), *target.parent.glob(f".{prefix}*")]
 
 
 def remove_drafts(target: Path) -> None:
