@@ -70,6 +70,11 @@ def test_a_row_of_the_table_can_be_typed_as_it_is_printed(capsys):
         assert config.parallel.pipeline == 2 and config.parallel.schedule != "auto"
 
 
+def test_gradient_checkpointing_that_was_asked_for_is_not_blamed_on_memory(capsys):
+    plan(["model=llama3_1b", "hardware=h100_80gb", "cluster.devices=1", "compute.gradient_checkpointing=full"])
+    assert "It is limited by compute.gradient_checkpointing=full, which takes" in capsys.readouterr().out
+
+
 def test_when_nothing_fits_it_says_what_would(capsys):
     plan(["model=llama3_8b", "hardware=rtx_4090"])
     printed = capsys.readouterr().out
@@ -83,5 +88,5 @@ def test_with_data_it_gives_hours(tmp_path, monkeypatch, capsys):
     rows = save_rows(tmp_path / "rows.jsonl", token_rows(40))
     plan([f"model.name={tmp_path}", f"data.path={rows}", "data.max_length=64", "hardware=a100_80gb"])
     printed = capsys.readouterr().out
-    assert "5 steps of 8 examples" in printed and "GPU-hours" in printed
+    assert "5 steps of 8 examples" in printed and "GPU-hours" in printed and " <0.01 " in printed
     assert "too small to fill 8 devices" in printed

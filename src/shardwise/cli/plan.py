@@ -114,10 +114,17 @@ def _row(option: "Option", result: "Plan") -> dict[str, str | Text]:
         "NVMe\nGiB": f"{predicted.nvme_gib:,.0f}" if predicted.nvme_gib else "",
         "tokens/s\na device": f"{predicted.tokens_per_s_per_device:,.0f}",
         "MFU": f"{predicted.mfu:.0%}" if predicted.mfu else "",
-        "hours": f"{predicted.hours:,.2f}" if predicted.hours else "",
-        device_hours: f"{predicted.gpu_hours:,.1f}" if predicted.hours else "",
+        "hours": _hours(predicted.hours, decimals=2),
+        device_hours: _hours(predicted.gpu_hours, decimals=1),
         "with": " ".join(f"{key}={value}" for key, value in settings.items()),
     }
+
+
+def _hours(hours: float | None, decimals: int) -> str:
+    if not hours:
+        return ""
+    least = 10**-decimals
+    return f"{hours:,.{decimals}f}" if hours >= least else f"<{least}"
 
 
 def _bar(option: "Option", capacity: float) -> Text:

@@ -112,7 +112,7 @@ def plan(recipe: Recipe | str | None = None, overrides: Sequence[str] = ()) -> P
         candidates=options,
         assumptions=_assumptions(ranking.config, workload.model, assumed),
         warnings=_obstacles(config) + advice.warnings(ranking.config, ranking.candidates),
-        limit=advice.limit(best),
+        limit=advice.limit(ranking.config, best),
         remedies=[] if best.fits else advice.remedies(ranking.config, workload),
         command=_command(recipe, options[0]) if best.fits else None,
         disk=Disk.of(ranking.config, best.placement.checkpoint_bytes, tokens.train if tokens else None),

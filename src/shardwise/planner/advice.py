@@ -53,13 +53,13 @@ def summary(candidate: Candidate, steps: int | None) -> str:
 
 def packing(config: Config, model: Architecture) -> str:
     """How sequences go through the model, and why."""
-    checked, reason = "A small copy of the model has shown that this changes no result.", model.packing_reason
+    checked, reason = "A small copy of the model gave the same result that way.", model.packing_reason
     if model.packing == "single":
         return f"Sequences run one at a time, with stock {model.stock_attention} attention: {reason}."
     if model.packing == "packed":
         return f"Sequences are packed, without sharing prefixes: {reason}."
     if shares_prefixes(config, model):
-        return f"Sequences are packed, with shared prefixes. {checked}"
+        return f"Sequences are packed, and shared prefixes are computed once. {checked}"
     cause = " and ".join(layout_dependence(config, model)) or "compute.share_prefixes=false"
     return f"Sequences are packed. {checked} The run uses {cause}, so prefixes are not shared."
 
@@ -98,7 +98,7 @@ def caveats(model: Architecture) -> list[str]:
     return found
 
 
-def limit(candidate: Candidate) -> str:
+def limit(config: Config, candidate: Candidate) -> str:
     """One sentence on what most holds a layout back."""
     if not candidate.fits:
         parts = vars(candidate.memory.phases[candidate.memory.peak_phase])
@@ -119,7 +119,7 @@ def limit(candidate: Candidate) -> str:
     )
     causes = {
         "idle": f"the batch: devices are idle for {share}, so raise train.batch_size or use fewer of them",
-        "recomputation": f"memory: gradient checkpointing takes {share}",
+        "recomputation": _recomputation(config, candidate, share),
         "network": f"the network {'between nodes' if crosses else 'inside the node'}: it waits for {share}; {tokens}",
         "exchange": f"the exchange of activations between devices, which takes {share}",
         "bubble": f"the pipeline's bubble, which is {share}; more micro-batches in a step would shrink it",
@@ -130,6 +130,14 @@ def limit(candidate: Candidate) -> str:
         "optimizer": f"the optimizer, which takes {share}; a larger train.batch_size would lessen that",
     }
     return f"It is limited by {causes[name]}."
+
+
+def _recomputation(config: Config, candidate: Candidate, share: str) -> str:
+    if not candidate.layout.recomputes:
+        return f"the logits that the objective computes twice, which take {share}"
+    if (asked := config.compute.gradient_checkpointing) == "auto":
+        return f"memory: gradient checkpointing takes {share}"
+    return f"compute.gradient_checkpointing={asked}, which takes {share}; auto uses it only where memory is short"
 
 
 def warnings(config: Config, candidates: list[Candidate]) -> list[str]:
