@@ -5,7 +5,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardwise.config.schema.learning import Train
-from shardwise.data.packing import MAX_EXPANSION, computed_tokens, label_count, micro_batch, pack
+from shardwise.data.packing import (
+    MAX_EXPANSION,
+    computed_tokens,
+    label_count,
+    micro_batch,
+    micro_batches,
+    pack,
+    without_tails,
+)
 from shardwise.data.steps import Steps
 from shardwise.data.store import NO_LABEL, TokenSequence, write_store
 
@@ -63,9 +71,25 @@ def test_every_layout_predicts_the_same_labels_from_the_same_tokens(step, replic
         for index in range(1, len(tokens))
         if labels[index] != NO_LABEL
     )
-    batches = [micro_batch(group, share) for replica in pack(step, replicas, budget, share) for group in replica]
+    batches = [
+        batch for replica in pack(step, replicas, budget, share) for batch in micro_batches(replica, share, step)
+    ]
     assert Counter(found for batch in batches for found in predictions(batch)) == expected
     assert label_count(step) == expected.total()
+
+
+@seeded
+@given(step=st.lists(sequences(), min_size=1, max_size=14))
+def test_cutting_the_tails_never_costs_a_shared_prefix(step):
+    [[group]] = pack(step, 1, 10_000, share=True)
+    assert computed_tokens(without_tails(group, share=True), share=True) <= computed_tokens(group, share=True)
+
+
+def test_nothing_after_the_last_label_is_computed():
+    tokens = np.arange(9, dtype=np.int32)
+    step = [TokenSequence(tokens, np.where((tokens == 4) | (tokens == 5), tokens, NO_LABEL))]
+    [batch] = micro_batches([step], True, step)
+    assert (batch.tokens.tolist(), batch.labels.tolist()) == ([0, 1, 2, 3, 4], [4, 5])
 
 
 @seeded

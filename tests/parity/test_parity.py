@@ -193,8 +193,11 @@ def test_the_layers_did_the_work_that_is_reported(parity, case):
     # A step needs no pass but its own, unless a pair cannot run together or KTO scores its mismatches.
     scores = any(rank["scored_rows"] for rank in result["ranks"])
     assert scores == (case.objective == "kto" or (is_single and case.objective != "sft"))
-    if case.settings.get("share") == "false" or case.settings["tokens"] == "1" or is_single:
+    if case.settings.get("share") == "false" or is_single:
         assert computed == tokens
+    elif case.settings["tokens"] == "1":  # nothing to share with, so only what follows the last label is spared
+        last_labels = (max(2, *(at for at, label in enumerate(row["labels"]) if label != -100)) for row in sequences)
+        assert computed == sum(last_labels)
     elif case.rows == "pairs":
         assert computed <= tokens - sum(row["labels"].count(-100) for row in sequences[::2]), "a prompt ran twice"
     elif case.ranks == 1:

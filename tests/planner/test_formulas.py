@@ -131,7 +131,7 @@ def test_flops_count_shared_tokens_once_and_the_head_for_labels_only():
     shape = architecture_of("mistral", **SMALL)
     first, second = np.array([1, 2, 3, 4, 5], np.int32), np.array([1, 2, 3, 9], np.int32)
     group = [TokenSequence(tokens, np.where(tokens > 3, tokens, NO_LABEL)) for tokens in (first, second)]
-    layer, rows, pairs, labels = 8 * (8 + 4 + 4 + 8) + 3 * 8 * 16, 6, 15 + 4, 3
+    layer, rows, pairs, labels = 8 * (8 + 4 + 4 + 8) + 3 * 8 * 16, 4, 10, 3  # no last token predicts a label
     flops = needed_flops(shape, compose().method, group_work(shape, group, share=True))
     assert flops == 2 * (6 * layer * rows + 12 * 8 * pairs) + 6 * 800 * labels
 

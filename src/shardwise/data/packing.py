@@ -143,10 +143,28 @@ def shared_lengths(group: Group, share: bool) -> list[int]:
     return [0] * bool(group) + [shared(*neighbours) for neighbours in pairwise(group)]
 
 
+def without_tails(group: Group, share: bool) -> Group:
+    """Each sequence's tokens end at the last that predicts a label or that the next shares. Its labels stay whole.
+
+    Only where prefixes are shared, since that too relies on a token's result not depending on what follows it.
+    """
+    if not share or not group:
+        return group
+
+    def cut_short(sequence: TokenSequence, shared: int) -> TokenSequence:
+        last_label = np.flatnonzero(sequence.labels != NO_LABEL).max(initial=2)  # a model is never given one token
+        return sequence._replace(tokens=sequence.tokens[: max(last_label, shared)])
+
+    return list(map(cut_short, group, [*shared_lengths(group, share)[1:], 0]))
+
+
 def micro_batches(groups: Sequence[Group], share: bool, step: Sequence[TokenSequence]) -> list[MicroBatch]:
     """Of some of the groups that `pack` made of `step`."""
     numbers = {id(sequence): number for number, sequence in enumerate(step)}
-    batches = (micro_batch(group, share, [numbers[id(sequence)] for sequence in group]) for group in groups)
+    batches = (
+        micro_batch(without_tails(group, share), share, [numbers[id(sequence)] for sequence in group])
+        for group in groups
+    )
     return [replace(batch, step_sequences=len(step)) for batch in batches]
 
 

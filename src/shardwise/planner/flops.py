@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from shardwise.config.schema.hardware import Hardware
-from shardwise.data.packing import Group, label_count, shared_lengths, token_count
+from shardwise.data.packing import Group, label_count, shared_lengths, token_count, without_tails
 from shardwise.spec.architecture import Architecture
 from shardwise.spec.tables import MethodSettings, PrecisionSpec
 
@@ -42,7 +42,8 @@ def attended_pairs(model: Architecture, length: int) -> float:
 
 
 def group_work(model: Architecture, group: Group, share: bool) -> Work:
-    lengths, shared = [len(sequence.tokens) for sequence in group], shared_lengths(group, share)
+    needed = without_tails(group, share)
+    lengths, shared = [len(sequence.tokens) for sequence in needed], shared_lengths(needed, share)
     pairs = sum(attended_pairs(model, n) for n in lengths) - sum(attended_pairs(model, n) for n in shared)
     return Work(sum(lengths) - sum(shared), token_count(group), label_count(group), pairs)
 
