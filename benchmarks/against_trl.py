@@ -4,22 +4,20 @@
 
 Two steps are not timed: one of short examples, which makes Adam's state, and then the longest, which takes both tools
 to their peak memory. Touching memory for the first time is slow, and happens once in a run. Shardwise runs with its
-default settings unless the workload names some.
-`--tune` instead times TRL's candidate settings; TRL_BEST is the fastest of them.
+default settings unless the workload names some, but without oneDNN.
+`--tune` instead times the other tools' candidate settings; TRL_BEST is the fastest of them.
 """
 
 import argparse
 import itertools
 import json
-import os
 import shutil
-import statistics
-import subprocess
-import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
-from benchmarks.common import AS_TRL, describe_machine, loss_gap, summary, train, trl_command, trl_job, trl_result
+from benchmarks.common import AS_TRL, describe_machine, summary, train, trl_command, trl_job
+from benchmarks.side_by_side import HEADING, WITHOUT_ONEDNN, compare, run_other
 from shardwise.config import compose
 from shardwise.data.prepare import prepare
 from shardwise.stored import hub
@@ -103,71 +101,48 @@ class Workload:
         self.ranks = 2 if "cluster.devices=2" in own else 1
         self.job = trl_job(config, hub.weights_folder(config.model), rows, steps + UNTIMED)
 
-    def shardwise(self):
-        lines = train(self.folder / "run", *self.settings)
+    def shardwise(self, env=WITHOUT_ONEDNN):
+        lines = train(self.folder / "run", *self.settings, env=env)
         shutil.rmtree(self.folder / "run")
         return summary(lines, UNTIMED)
 
-    def trl(self, settings):
-        command = trl_command(self.folder, self.job | settings, self.ranks)
-        threads = {"OMP_NUM_THREADS": str(max(1, len(os.sched_getaffinity(0)) // self.ranks))}
-        done = subprocess.run(command, capture_output=True, text=True, timeout=3600, env=threads | os.environ)
-        if done.returncode:
-            sys.exit(done.stderr)
-        result = trl_result(self.folder)
+    def trl(self, settings=TRL_BEST):
+        return self._timed(trl_command(self.folder, self.job | settings, self.ranks), "trl.json")
+
+    def llamafactory(self, python, settings=TRL_BEST):
+        (job := self.folder / "job.json").write_text(json.dumps(self.job | settings))
+        return self._timed([python, "-m", "benchmarks.llamafactory_side", job], "llamafactory.json")
+
+    def _timed(self, command, name):
+        result = run_other(command, self.folder / name, self.ranks)
         return result | {"speed": self.tokens / sum(result["seconds"][UNTIMED:])}
-
-
-def in_turn(workloads, pairs):
-    """Workloads that are the same to TRL take their turns beside one run of it."""
-    results = {name: [] for name in workloads}
-    for _ in range(pairs):
-        ours = {name: workload.shardwise() for name, workload in workloads.items()}
-        trl = next(iter(workloads.values())).trl(TRL_BEST)
-        for name in workloads:
-            results[name].append((ours[name], trl))
-    return results
-
-
-def print_row(name, results):
-    gap = max(loss_gap(ours, trl) for ours, trl in results)
-    if not gap <= 1e-3:
-        sys.exit(f"The losses differ by {gap}: {results}")
-    ratios = [ours["speed"] / trl["speed"] for ours, trl in results]
-
-    def median(side, key):
-        return statistics.median(pair[side][key] for pair in results)
-
-    print(
-        f"| {name} | {median(0, 'speed'):.0f} | {median(1, 'speed'):.0f} | {statistics.median(ratios):.2f} "
-        f"({min(ratios):.2f} to {max(ratios):.2f}) | {median(0, 'mfu'):.0%} | {median(0, 'peak'):.1f} "
-        f"| {median(1, 'peak'):.1f} | {gap:.0e} |",
-        flush=True,
-    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("gsm8k", type=Path, help="GSM8K's train.jsonl")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["plain", "prompt", "lora"])
     parser.add_argument("--pairs", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=1, help="timed steps in each run")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps in each run")
+    parser.add_argument("--llamafactory", metavar="PYTHON", help="also time it, in this interpreter's environment")
+    parser.add_argument("--onednn", action="store_true", help="also time Shardwise with its tuning for AMD CPUs")
     parser.add_argument("--tune", action="store_true")
     arguments = parser.parse_args()
     problems = [json.loads(line) for line in arguments.gsm8k.read_text().splitlines()[:1000]]
-    print(describe_machine())
-    if not arguments.tune:
-        print("| Workload | Shardwise tokens/s | TRL tokens/s | Ratio | Of matmul rate | GiB | TRL GiB | Loss gap |")
-    with tempfile.TemporaryDirectory() as folder:
-        workloads = [(name, Workload(name, problems, arguments.steps, Path(folder))) for name in arguments.workloads]
-        if arguments.tune:
-            for (name, workload), settings in itertools.product(workloads, TRL_CANDIDATES):
-                result = workload.trl(settings)
-                print(name, settings, f"{result['speed']:.0f} tokens/s, {result['peak']:.1f} GiB", flush=True)
-            return
-        for _, alike in itertools.groupby(workloads, lambda item: (item[1].job, item[1].ranks)):
-            for name, results in in_turn(dict(alike), arguments.pairs).items():
-                print_row(name, results)
+    print(describe_machine(), "" if arguments.tune else HEADING.format("Tokens/s"), sep="\n")
+    for name in arguments.workloads:
+        with tempfile.TemporaryDirectory() as folder:
+            workload = Workload(name, problems, arguments.steps, Path(folder))
+            others = {"TRL": workload.trl}
+            if arguments.llamafactory:
+                others["LLaMA-Factory"] = partial(workload.llamafactory, arguments.llamafactory)
+            if arguments.tune:
+                for (tool, run), settings in itertools.product(others.items(), TRL_CANDIDATES):
+                    result = run(settings)
+                    print(name, tool, settings, f"{result['speed']:.0f} tokens/s, {result['peak']:.1f} GiB", flush=True)
+            else:
+                tuned = {"Shardwise with oneDNN": partial(workload.shardwise, {})} if arguments.onednn else {}
+                compare(name, {"Shardwise": workload.shardwise, **others, **tuned}, arguments.pairs)
 
 
 if __name__ == "__main__":

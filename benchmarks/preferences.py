@@ -1,34 +1,28 @@
 """Shardwise's DPO and TRL's DPOTrainer, in turn, on the same pairs: SmolLM2-135M-Instruct in full, fp32, on the CPU.
 
-    python -m benchmarks.preferences PAIRS.jsonl [--workloads file prompt] [--pairs N] [--tune]
+    python -m benchmarks.preferences PAIRS.jsonl [--workloads file prompt] [--pairs 3] [--tune]
 
-`file` is the pairs as they are. `prompt` cuts them so that each prompt is three times its mean reply. Both run for two
-epochs. All steps and the reference pass are timed; loading and saving are not. Shardwise is without the
-tuning for one kind of CPU, and TRL gets the allocator's settings that run.sh has.
+`file` is the file's first pairs that are not too long. `prompt` cuts pairs so that each prompt is three times its mean
+reply. A run is one epoch. Its first step has the longest pairs and is not timed, and the others are timed with their
+share of the reference pass.
 `--tune` instead times TRL's candidate settings; TRL_BEST is the fastest of them.
 """
 
 import argparse
 import json
-import os
-import re
-import subprocess
+import shutil
 import sys
 import tempfile
-from itertools import product
 from pathlib import Path
 
-from benchmarks.common import AS_TRL, describe_machine, loss_gap, train, trl_job, trl_result
-from shardwise.assets import asset_folder
+from benchmarks.common import AS_TRL, describe_machine, summary, train, trl_job
+from benchmarks.side_by_side import HEADING, WITHOUT_ONEDNN, compare, run_other
 from shardwise.config import compose
 from shardwise.data.prepare import prepare
-from shardwise.data.steps import Steps
 from shardwise.data.store import NO_LABEL
 from shardwise.stored import hub
 
-EPOCHS = 2
-# With short pairs, the default would buy a little speed with more memory than TRL takes.
-WORKLOADS = {"file": [], "prompt": ["compute.micro_tokens=768"]}
+BATCH, MOST_TOKENS = 4, 768  # pairs in a step; tokens of a prompt and both its replies
 TRL_BEST = {"micro_batch": 1, "precompute": True}
 TRL_CANDIDATES = [TRL_BEST, TRL_BEST | {"micro_batch": 2}, TRL_BEST | {"precompute": False}]
 
@@ -49,65 +43,62 @@ def with_long_prompts(rows):
             yield {"prompt_ids": row["prompt_ids"][-wanted:], "chosen_ids": chosen, "rejected_ids": rejected}
 
 
+def length(row):
+    return sum(map(len, row.values()))
+
+
+WORKLOADS = {"file": lambda rows: rows, "prompt": with_long_prompts}
+
+
 class Workload:
-    def __init__(self, rows, folder):
+    def __init__(self, rows, steps, folder):
+        rows = [row for row in rows if length(row) <= MOST_TOKENS][: BATCH * (steps + 1)]
+        if len(rows) < BATCH * (steps + 1):
+            sys.exit(f"Only {len(rows)} pairs fit this workload. Give more, or fewer --steps.")
+        batches = [rows[start : start + BATCH] for start in range(0, len(rows), BATCH)]
+        rows = [row for batch in sorted(batches, key=lambda batch: -sum(map(length, batch))) for row in batch]
         (data := folder / "pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        self.settings = ["objective=dpo", f"data.path={data}", f"train.epochs={EPOCHS}", "hardware=cpu", *AS_TRL]
-        config, self.folder, self.pairs = compose(None, self.settings), folder, EPOCHS * len(rows)
-        self.job = trl_job(config, hub.weights_folder(config.model), rows, Steps(len(rows), config.train).total)
+        self.settings = ["objective=dpo", f"data.path={data}", f"train.batch_size={BATCH}", "train.epochs=1"]
+        self.settings += ["hardware=cpu", *AS_TRL]
+        config, self.folder, self.pairs = compose(None, self.settings), folder, len(rows) - BATCH
+        self.timed_share = sum(map(length, rows[BATCH:])) / sum(map(length, rows))
+        self.job = trl_job(config, hub.weights_folder(config.model), rows, len(batches))
 
-    def shardwise(self, settings):
-        own = {"SHARDWISE_ONEDNN": "0", "SHARDWISE_CACHE": str(self.folder / "cache")}  # which has no reference yet
-        lines = train(self.folder / "run", *self.settings, *settings, env=own, timeout=7200)
-        seconds = sum(line["seconds"] + line.get("reference_seconds", 0) for line in lines)
-        losses = [line["loss"] for line in lines]
-        return {"speed": self.pairs / seconds, "losses": losses, "peak": lines[-1]["peak_memory_gib"]}
+    def shardwise(self):
+        scratch = self.folder / "shardwise"  # with a cache that has no reference yet
+        lines = train(scratch / "run", *self.settings, env=WITHOUT_ONEDNN | {"SHARDWISE_CACHE": str(scratch / "cache")})
+        shutil.rmtree(scratch)
+        return self._timed(summary(lines, untimed=1), lines[0]["reference_seconds"])
 
-    def trl(self, settings):
-        (job := self.folder / "job.json").write_text(json.dumps(self.job | settings))
-        script = (asset_folder("launch") / "run.sh.j2").read_text()
-        allocator = dict(re.findall(r"\b(MALLOC_\w+|GLIBC_TUNABLES)=([\w.:=]+)", script))
-        env = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0))), "HF_DATASETS_CACHE": str(self.folder)} | allocator
-        command = [sys.executable, "-m", "benchmarks.trl_dpo_side", job]
-        if (
-            done := subprocess.run(command, capture_output=True, text=True, timeout=7200, env=os.environ | env)
-        ).returncode:
-            sys.exit(done.stderr)
-        result = trl_result(self.folder)
-        return result | {"speed": self.pairs / sum(result["seconds"])}
+    def trl(self, settings=TRL_BEST):
+        with tempfile.TemporaryDirectory(dir=self.folder) as scratch:  # TRL too would keep its reference
+            (job := Path(scratch) / "job.json").write_text(json.dumps(self.job | settings))
+            result = run_other([sys.executable, "-m", "benchmarks.trl_dpo_side", job], job.with_name("trl.json"))
+        return self._timed(result, result["reference_seconds"])
 
-
-def compare(name, workload):
-    ours, trl = workload.shardwise(WORKLOADS[name]), workload.trl(TRL_BEST)
-    if not (gap := loss_gap(ours, trl)) <= 1e-3:
-        sys.exit(f"The losses differ by {gap}: {ours} {trl}")
-    print(
-        f"| {name} | {workload.pairs // EPOCHS} | {ours['speed']:.3f} | {trl['speed']:.3f} "
-        f"| {ours['speed'] / trl['speed']:.2f} | {ours['peak']:.1f} | {trl['peak']:.1f} | {gap:.0e} |",
-        flush=True,
-    )
+    def _timed(self, result, reference_seconds):
+        return result | {"speed": self.pairs / (sum(result["seconds"][1:]) + self.timed_share * reference_seconds)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="preference pairs, in any layout")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--pairs", type=int, help="at most this many of each workload")
+    parser.add_argument("--pairs", type=int, default=3, help="of runs")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps in each run")
     parser.add_argument("--tune", action="store_true")
     arguments = parser.parse_args()
     rows = list(token_pairs(arguments.data))
-    workloads = {"file": rows, "prompt": list(with_long_prompts(rows))}
-    print(describe_machine())
-    if not arguments.tune:
-        print("| Workload | Pairs | Shardwise pairs/s | TRL pairs/s | Ratio | GiB | TRL GiB | Loss gap |")
-    for name, settings in product(arguments.workloads, TRL_CANDIDATES if arguments.tune else [None]):
+    print(describe_machine(), "" if arguments.tune else HEADING.format("Pairs/s"), sep="\n")
+    for name in arguments.workloads:
         with tempfile.TemporaryDirectory() as folder:
-            workload = Workload(workloads[name][: arguments.pairs], Path(folder))
-            if settings:
-                result = workload.trl(settings)
-                print(name, settings, f"{result['speed']:.3f} pairs/s, {result['peak']:.1f} GiB", flush=True)
+            workload = Workload(WORKLOADS[name](rows), arguments.steps, Path(folder))
+            if arguments.tune:
+                for settings in TRL_CANDIDATES:
+                    result = workload.trl(settings)
+                    print(name, settings, f"{result['speed']:.3f} pairs/s, {result['peak']:.1f} GiB", flush=True)
             else:
-                compare(name, workload)
+                compare(name, {"Shardwise": workload.shardwise, "TRL": workload.trl}, arguments.pairs)
 
 
 if __name__ == "__main__":

@@ -55,7 +55,8 @@ def main(path):
     )
     trainer.train()
     result = {
-        "seconds": [trainer.reference_seconds, *clock.seconds],
+        "seconds": clock.seconds,
+        "reference_seconds": trainer.reference_seconds,
         "losses": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry],
         "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
     }
