@@ -84,14 +84,15 @@ def long_batch(length):
     return Batch(micro_batch([TokenSequence(row, row) for row in rows], share=True), CPU)
 
 
-def inputs_for(batch):
+def inputs_for(batch, heads=4, key_heads=2):
     torch.manual_seed(0)
-    shapes = [(len(batch.sizes), heads, 8) for heads in (4, 2, 2)]
+    shapes = [(len(batch.sizes), each, 8) for each in (heads, key_heads, key_heads)]
     return [torch.randn(shape, requires_grad=True) for shape in (*shapes, (4,))]
 
 
 def by_definition(query, key, value, batch, scoring):
-    outputs, (key, value) = [], (each[batch.key_rows].repeat_interleave(2, 1) for each in (key, value))
+    outputs, repeats = [], query.shape[1] // key.shape[1]
+    key, value = (each[batch.key_rows].repeat_interleave(repeats, 1) for each in (key, value))
     lengths = batch.query_lengths, batch.key_lengths, batch.key_lengths
     for q, k, v in zip(*map(torch.split, (query, key, value), lengths), strict=True):
         scores = torch.einsum("qhd,khd->hqk", q, k) * scoring.scale
@@ -145,7 +146,7 @@ def test_the_cascade_is_attention_for_any_tree_of_prefixes(monkeypatch, seed):
     random = np.random.default_rng(seed)
     rows = [np.array([7, *random.integers(2, size=random.integers(14))], np.int32) for _ in range(12)]
     batch = Batch(micro_batch(in_order([TokenSequence(row, row) for row in rows]), share=True), CPU)
-    inputs = inputs_for(batch)[:3]
+    inputs = inputs_for(batch, heads=6, key_heads=[1, 2, 3, 6][seed % 4])[:3]
 
     def results(kernel):
         output = kernel(*inputs, batch, attention.Scoring(0.3))

@@ -66,12 +66,13 @@ def _gradients(grad: Tensor, saved: list[Tensor], scale: float) -> list[Tensor]:
     query, key, value, queries, keys, output, log_sums = saved
     query_grad = query.new_zeros(query.shape, dtype=torch.float32)
     key_grad, value_grad = key.new_empty(key.shape), value.new_empty(value.shape)
+    key_heads = key.shape[1]
 
     def by_key_head(rows: Tensor) -> Tensor:
-        return rows.unflatten(1, (key.shape[1], -1)).movedim(0, 2)
+        return rows.unflatten(1, (key_heads, -1)).movedim(0, 2)
 
     # The kernel gives a thread to each key head. With a view of it for each query head, more threads have work.
-    key, value = (by_key_head(each).expand(-1, query.shape[1] // key.shape[1], -1, -1) for each in (key, value))
+    key, value = (by_key_head(each).expand(-1, query.shape[1] // key_heads, -1, -1) for each in (key, value))
     by_query = [by_key_head(each) for each in (grad.contiguous(), query, output, log_sums, query_grad)]
     for start, stop, end in spans_of(queries.diff().tolist(), keys.diff().tolist()):
         upstream, asking, *results, total = (each[:, :, start:end] for each in by_query)

@@ -88,7 +88,8 @@ def attention_fault(
     """With a shared prefix, over more than one of the kernel's tiles, and with and without a window."""
     rows = [np.array([*range(9), *[ending] * length], np.int32) for ending, length in ((20, 14), (21, 1), (22, 150))]
     batch = Batch(micro_batch([TokenSequence(row, row) for row in rows], share=True), device)
-    query, key, value = inputs = _random(device, dtype, *((len(batch.sizes), heads, head_size) for heads in (4, 2, 2)))
+    shapes = [(len(batch.sizes), heads, head_size) for heads in (6, 2, 2)]  # 2 groups of 3, which no mix-up can hide in
+    query, key, value = inputs = _random(device, dtype, *shapes)
 
     def results(candidate: Kernel, implementation: str | None = None) -> Results:
         with _flash_implementation(implementation):
