@@ -123,7 +123,7 @@ def memory_table():
     others = [run for run in runs if not run.is_lora_under_fsdp1]
     groups = {
         "Known when the formulas were written": [run for run in others if not run.is_left_out],
-        "Added afterwards": [run for run in others if run.is_left_out],
+        "Added after the formulas were written": [run for run in others if run.is_left_out],
         "LoRA and QLoRA under FSDP1": [run for run in runs if run.is_lora_under_fsdp1],
         "All": runs,
     }
@@ -163,7 +163,10 @@ def speed_table():
     by_source = left_out_speed_errors()
     rows = [[f"`{source}`", *cells(errors)] for source, errors in by_source.items()]
     rows.append(["All, each left out of its fit", *cells([error for each in by_source.values() for error in each])])
-    for name, is_left_out in (("The same runs, with the shipped constants", False), ("Added afterwards", True)):
+    for name, is_left_out in (
+        ("The same runs, with the shipped constants", False),
+        ("Added after the formulas were written", True),
+    ):
         runs = [run for run in published_runs() if run.tokens_per_s and run.is_left_out == is_left_out]
         rows.append([name, *cells([run.speed_error for run in runs])])
     return ["Tokens/s", *SPREAD, "Median without sign"], rows

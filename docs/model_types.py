@@ -45,14 +45,16 @@ INTRODUCTION = """\
 Written by `python -m docs.model_types` with transformers {version}, on a CPU. This page is a record, and not a list of
 what is allowed: each model is [tested when it is first used](models.md#how-a-new-model-is-checked).
 
-Each type's default config was admitted at its full size, as a decoder where it can be either. A small model of the
-type was then saved, and trained for two steps in fp32: on one process in full and with LoRA, and on two under `ddp`,
-`fsdp_full_shard` and `zero3`. Losses, gradient norms and the exports' losses were compared with plain
+Each type's default config was checked at its full size, with `is_decoder: true` where it can be either. A small model
+of the type was then saved, and trained for two steps in fp32: on one process in full and with LoRA, and on two under
+`ddp`, `fsdp_full_shard` and `zero3`. Losses, gradient norms and the exports' losses were compared with plain
 transformers and peft, under eager attention.
 
 **Of the {built} types that could be built, {trains} train, and {wrong} differ.**
 
-| Type | Way | Parallelism | Why not better |
+The second column says how sequences go through the model, and the last says why a faster way failed its check.
+
+| Type | Way | Parallelism | Why not a faster way |
 |---|---|---|---|
 """
 WAYS = {"shared": "shared prefixes", "packed": "packed", "single": "one at a time"}
