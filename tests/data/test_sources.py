@@ -55,6 +55,7 @@ SAVED = {
     "lines.txt": CLEAN,
     "no_suffix": CLEAN,
     "array.jsonl": json.dumps(ROWS),
+    "no_line_breaks.jsonl": CLEAN.replace("\n", ""),
     "pretty_array.json": json.dumps(ROWS, indent=2),
     "pretty_objects.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
@@ -91,6 +92,7 @@ def test_a_file_gives_the_same_tokens_however_it_was_saved(bench, name):
     prepared = bench.prepare(SAVED[name], name=name)
     assert answers(prepared) == [answer for _, answer in PAIRS]
     assert prepared.fingerprint == bench.prepare(CLEAN).fingerprint
+    assert len(set(map(prepared.tokens.train.origin, range(len(PAIRS))))) == len(PAIRS)
 
 
 def test_quotes_in_a_tsv_that_a_script_wrote_are_text(bench):
@@ -119,6 +121,8 @@ def test_a_title_above_columns_of_the_users_own(bench):
         ("a.jsonl", CLEAN + '{"question": "a", "ans', "line 5: not valid JSON"),
         ("a.jsonl", CLEAN + '{"question": "a", "answer": "b", "answer": "c"}', "line 5: the key 'answer' has two"),
         ("a.json", json.dumps(ROWS)[:-1], "never closed"),
+        ("a.json", json.dumps([*ROWS, {"question": "a"}]), "line 1, row 5: "),
+        ("a.json", json.dumps([*ROWS, 1]), "line 1, row 5: a row must be an object"),
         ("a.json", "[1, 2]", "line 1: a row must be an object"),
         ("a.jsonl", "", "nothing to train on"),
         ("a.jsonl", '{"text":' + "[" * 100_000, "line 1: the row is nested deeper"),

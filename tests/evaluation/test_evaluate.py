@@ -11,7 +11,10 @@ import pytest
 from transformers import AutoTokenizer
 
 from shardwise.commands.evaluate import evaluate
+from shardwise.config import compose
+from shardwise.data.prepare import prepare_held_out
 from shardwise.errors import UserError
+from shardwise.evaluation.questions import make_questions
 from shardwise.run.metrics import read_evaluations
 from tests.evaluation.plain import ROWS, assert_plain_answers, read_lines, same
 from tests.processes import WITH_FAULTS, command_line, shardwise, started, wait_until
@@ -169,6 +172,15 @@ def test_a_metric_chooses_the_best_and_one_that_raises_loses_no_training(scored,
         ("zero3", 2)
     }
     assert_same_curve(steps_of(run)[:10], steps_of(scored[0])[:10])
+
+
+def test_a_metric_gets_each_rows_own_columns_from_an_array_on_one_line(quiz, tmp_path):
+    rows = tmp_path / "rows.json"
+    rows.write_text(json.dumps([{"prompt": f"Say {n}", "response": str(n), "level": f"L{n}"} for n in range(3)]))
+    config = compose(str(quiz), [f"data.eval_path={rows}", f"eval.metric={quiz.with_name('metrics.py')}:picky"])
+    prepared, store = prepare_held_out(config)
+    questions = make_questions(config, store, prepared.folder / "tokenizer", prepared.end_token_ids)
+    assert {each.reference: each.row["level"] for each in questions.items} == {"0": "L0", "1": "L1", "2": "L2"}
 
 
 @pytest.mark.slow

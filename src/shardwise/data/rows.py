@@ -13,7 +13,7 @@ TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels. Flat
 
 
 class Row(NamedTuple):
-    where: str  # "FILE, line N"
+    where: str  # as "FILE, line N"; no other row has the same
     fields: dict[str, Any]
     size: int  # in characters, roughly
     progress: float  # the share of its file that has been read

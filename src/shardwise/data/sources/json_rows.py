@@ -45,6 +45,11 @@ def read_json(path: Path, file: TextFile) -> Iterator[Row]:
     """`text` reaches a whole row's limit past `start`, so one call of the decoder reads the row or refuses it."""
     text, start, line, in_array, ended = "", 0, 1, False, False
     read_before = read = 0.0
+    on_line = 0  # rows so far; `json.dump` puts all of an array on one line
+
+    def place(is_wrapped: bool = False) -> str:
+        return f"{path}, line {line}" + (f", row {on_line + 1}" if on_line or is_wrapped else "")
+
     try:
         while start < len(text) or not ended:
             if not ended and len(text) - start <= MAX_ROW_CHARACTERS:
@@ -58,16 +63,17 @@ def read_json(path: Path, file: TextFile) -> Iterator[Row]:
                 in_array, end = not in_array, start + 1
             else:
                 value, end = _decode(text, start, line)
-                where, progress = f"{path}, line {line}", read_before + (read - read_before) * end / len(text)
-                if (records := _unwrap(value)) is None:
-                    yield Row(where, _fields(value), end - start, progress)
-                for number, record in enumerate(records or (), 1):
-                    yield Row(f"{where}, row {number}", _fields(record), (end - start) // len(records or ()), progress)
-            line, start = line + text.count("\n", start, end), end
+                progress, wrapped = read_before + (read - read_before) * end / len(text), _unwrap(value)
+                for record in (records := wrapped or [value]):
+                    yield Row(place(bool(wrapped)), _fields(record), (end - start) // len(records), progress)
+                    on_line += 1
+            if breaks := text.count("\n", start, end):
+                line, on_line = line + breaks, 0
+            start = end
         if in_array:
             raise RowError("the array is never closed, so the file seems cut short. Copy or export it again.")
     except RowError as error:
-        raise UserError(f"{path}, line {line}: {error}") from None
+        raise UserError(f"{place()}: {error}") from None
 
 
 def _is_conversation(text: str, start: int) -> bool:
