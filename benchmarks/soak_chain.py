@@ -15,10 +15,8 @@ from collections import Counter
 from contextlib import chdir
 from pathlib import Path
 
-from safetensors.torch import load_file
-
 from benchmarks.common import SHARDWISE, train
-from benchmarks.soak import exit_with_comparison
+from benchmarks.soak import same_run
 from shardwise.commands.status import status
 from shardwise.run.folder import RunFolder
 from tests.launchers.sandbox import running_sandbox
@@ -114,10 +112,9 @@ def main():
         apart = {"SHARDWISE_CACHE": f"{folder}/other-cache", "SHARDWISE_SHARD_BYTES": str(2**30)}
         unbroken = train("one", *FIRST, env=apart) + train("two", *SECOND, "model=one", env=apart)
         killed = steps_of(Path("first")) + steps_of(Path("second"))
-        weights, expected = (load_file(f"{name}/model/adapter_model.safetensors") for name in ("second", "two"))
-
-    print(f"{kills.total()} kills: {dict(kills)}.")
-    exit_with_comparison(killed, unbroken, weights, expected)
+        print(f"{kills.total()} kills: {dict(kills)}.")
+        is_same = same_run(killed, unbroken, [(Path("second/model"), Path("two/model"))])
+    sys.exit(not is_same)
 
 
 if __name__ == "__main__":
