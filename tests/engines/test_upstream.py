@@ -48,10 +48,10 @@ def test_the_compiler_still_has_the_names():
 
 
 def test_deepspeed_still_has_the_names():
-    import deepspeed
+    from deepspeed.comm.torch import build_shm_op
     from deepspeed.utils import mixed_precision_linkage, tensor_fragment
 
-    assert "deepspeed_shm_comm" in deepspeed.ops.__compatible_ops__ or torch.cuda.is_available()
+    assert "not deepspeed.ops.__compatible_ops__.get(builder.NAME, False)" in inspect.getsource(build_shm_op)
     assert "._hp_mapping = " in inspect.getsource(mixed_precision_linkage)
     fields = tensor_fragment.__dataclass_fields__
     assert {"lp_fragment_address", "hp_fragment_address", "param_group_index"} <= fields.keys()

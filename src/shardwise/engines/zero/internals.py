@@ -10,7 +10,7 @@ import deepspeed
 
 def skip_inference_op() -> None:
     """On CPU, joining the process group would compile for over a minute an op that training never calls."""
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.ops.__compatible_ops__ = {}  # only that op asks it, and reading it would run a compiler on every op
 
 
 def allow_fp16_on_any_cpu() -> None:
