@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from shardwise.evaluation.intervals import change_in_share, mean_of, share_of
+from shardwise.evaluation.marker import _score
 from shardwise.evaluation.scores import Score
 
 
@@ -48,6 +49,13 @@ def test_the_tokens_of_one_example_count_as_one_draw():
 def test_one_example_has_no_interval_and_an_infinite_loss_no_mean():
     assert mean_of(np.array([6.0]), np.array([3.0])) == (2, None)
     assert mean_of(np.array([np.inf, 1]), np.ones(2)) == (None, None)
+
+
+def test_a_cross_entropy_stays_above_zero_but_not_its_change_or_a_users_loss():
+    losses, sizes = np.array([0.0, 0.0, 0.0, 1.0]), np.ones(4)
+    score = _score("loss", None, [losses, 2 * losses], sizes, is_share=False)
+    assert score.base.interval[0] == score.tuned.interval[0] == 0 > score.change.interval[0]
+    assert _score("loss", None, [losses - 0.1], sizes, is_share=False).base == mean_of(losses - 0.1, sizes)
 
 
 @pytest.mark.parametrize(

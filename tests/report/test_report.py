@@ -11,9 +11,10 @@ import pytest
 from shardwise.commands.status import report_run
 from shardwise.config import compose
 from shardwise.errors import UserError
+from shardwise.evaluation.scores import Comparison, Estimate, Score
 from shardwise.report import history, write_report
 from shardwise.report.charts import Curve, thinned
-from shardwise.report.evaluation import changed_answers, confusion
+from shardwise.report.evaluation import changed_answers, confusion, without_repeats
 from shardwise.report.history import History
 from shardwise.report.run_page import restarts, time_spent
 from shardwise.sweep.index import SweepIndex, TrialEntry
@@ -149,6 +150,15 @@ def test_the_report_at_the_end_of_a_launch_never_raises(tmp_path, caplog):
     folder.config_file.unlink()
     write_report(folder)
     assert "report.html was not written" in caplog.text
+
+
+def test_a_table_of_scores_that_another_holds_is_shown_once():
+    def table(step, **means):
+        scores = [Score(name=name, set=None, count=9, base=Estimate(mean)) for name, mean in means.items()]
+        return Comparison(step=step, sets=["a"], scores=scores)
+
+    kept = [table(8, loss=1, number=0.5), table(8, loss=2), table(4, loss=1)]
+    assert without_repeats([table(8, loss=1), *kept]) == kept
 
 
 def answered(*triples):

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -26,17 +25,19 @@ from shardwise.checkpoint.format import (
 from shardwise.engines.base import STATE_KINDS, Engine
 from shardwise.engines.ranks import new_host_group
 from shardwise.errors import RunError
-from shardwise.hardware.machine import host_gib
+from shardwise.hardware.machine import free_host_bytes
 from shardwise.model.tensorfiles import is_finite, write_tensors
 from shardwise.quota import free_bytes
 from shardwise.run.folder import RunFolder
 from shardwise.run.lock import RunLock
 from shardwise.run.metrics import sync_metrics
-from shardwise.units import GIB, format_bytes
+from shardwise.units import format_bytes
 
 log = logging.getLogger(__name__)
 
-Piece = Callable[[str, str], Tensor]  # by kind and name
+ReadRegion = Callable[[str, str], Tensor]  # by kind and name
+
+_SNAPSHOT_SHARE = 0.7  # of the host's free memory, at most, for the copy that is written in the background
 
 
 class CheckpointWriter:
@@ -61,7 +62,7 @@ class CheckpointWriter:
         if background and self._snapshot is None:
             self._snapshot = self._allocate_snapshot()
         if not background or (snapshot := self._snapshot) is None:
-            self._write(step, self._live_piece)
+            self._write(step, self._read_live)
             return
         for (kind, name), copy in snapshot.items():
             copy.copy_(self._engine.read(name, kind))
@@ -75,7 +76,7 @@ class CheckpointWriter:
         staging = self._weights_folder / step_name(step)
         if self._staged_step == step:
             return Checkpoint(staging)
-        files, failure = self._write_files(staging, ("weights",), self._live_piece)
+        files, failure = self._write_files(staging, ("weights",), self._read_live)
         if self._ranks.is_main and not failure:
             try:
                 self._manifest(step, files).write(staging)
@@ -115,7 +116,7 @@ class CheckpointWriter:
     def _weights_folder(self) -> Path:
         return staging_folder(self._folder.checkpoints, "weights", self._lock.token)
 
-    def _live_piece(self, kind: str, name: str) -> Tensor:
+    def _read_live(self, kind: str, name: str) -> Tensor:
         return self._engine.read(name, kind).cpu()
 
     def _require_finite(self, step: int) -> None:
@@ -130,9 +131,8 @@ class CheckpointWriter:
 
     def _allocate_snapshot(self) -> dict[tuple[str, str], Tensor] | None:
         needed = len(STATE_KINDS) * self._dtype.itemsize * sum(region.numel for region in self._own.values())
-        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        unused = host_gib() * GIB - neighbours * psutil.Process().memory_info().rss  # host_gib knows a job's limit
-        if self._ranks.maximum(needed * neighbours > 0.7 * min(unused, psutil.virtual_memory().available))[0]:
+        on_node = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        if self._ranks.maximum(needed * on_node > _SNAPSHOT_SHARE * free_host_bytes(on_node))[0]:
             return None
         return {
             (kind, name): torch.empty(region.sizes, dtype=self._dtype)
@@ -140,14 +140,14 @@ class CheckpointWriter:
             for name, region in self._own.items()
         }
 
-    def _write(self, step: int, piece: Piece) -> None:
+    def _write(self, step: int, read: ReadRegion) -> None:
         staging = staging_folder(self._folder.checkpoints, step, self._lock.token)
-        files, failure = self._write_files(staging, STATE_KINDS, piece)
+        files, failure = self._write_files(staging, STATE_KINDS, read)
         self._agree(self._commit(step, staging, files, failure) if self._ranks.is_main else None)
         self.committed_step = step
 
     def _write_files(
-        self, staging: Path, kinds: Sequence[str], piece: Piece
+        self, staging: Path, kinds: Sequence[str], read: ReadRegion
     ) -> tuple[dict[str, FileEntry], OSError | None]:
         """Returns the files of all ranks, and the first failure."""
         self._agree(None if self._lock.is_ours() else RunError("Another job has taken over the run folder."))
@@ -158,7 +158,7 @@ class CheckpointWriter:
             for kind in kinds if shapes else ():
                 staging.mkdir(parents=True, exist_ok=True)
                 path = staging / file_name(kind, self._ranks.rank)
-                checksum = write_tensors(path, shapes, self._dtype, (piece(kind, name) for name in shapes))
+                checksum = write_tensors(path, shapes, self._dtype, (read(kind, name) for name in shapes))
                 files[path.name] = FileEntry(bytes=path.stat().st_size, sha256=checksum)
         except OSError as error:
             failure = error
@@ -193,7 +193,7 @@ class CheckpointWriter:
         return None
 
     def _explain(self, error: OSError) -> str:
-        kept = "Earlier checkpoints are intact, and the same command continues from the newest."
+        kept = "Earlier checkpoints are intact, and the same command resumes from the newest."
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             return f"{error}. {kept}"
         values = sum(torch.Size(shape).numel() for shape in self._division.shapes.values())

@@ -14,7 +14,7 @@ _Z = NormalDist().inv_cdf(0.975)
 _T_OF_FEW = {1: 12.706, 2: 4.303, 3: 3.182}  # by degrees of freedom, where the series below is off
 
 
-def mean_of(sums: Values, sizes: Values) -> Estimate:
+def mean_of(sums: Values, sizes: Values, least: float = -math.inf, most: float = math.inf) -> Estimate:
     """Of examples that each add `sums` over `sizes` tokens. The example is the unit: its tokens go together."""
     count, mean = len(sums), float(sums.sum() / sizes.sum())
     if not math.isfinite(mean):
@@ -22,7 +22,7 @@ def mean_of(sums: Values, sizes: Values) -> Estimate:
     if count < 2:
         return Estimate(mean)
     error = float(np.std((sums - mean * sizes) / sizes.mean(), ddof=1)) / math.sqrt(count)
-    return Estimate(mean, _around(mean, _student(count - 1) * error))
+    return Estimate(mean, _around(mean, _student(count - 1) * error, least, most))
 
 
 def share_of(right: Values) -> Estimate:

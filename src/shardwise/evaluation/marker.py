@@ -1,6 +1,7 @@
 """From the models' losses and answers to their scores, and the file of predictions."""
 
 import json
+import math
 from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
@@ -102,13 +103,11 @@ class Marker:
 
 def _score(name: str, set_name: str | None, values: list[Values], sizes: Values, is_share: bool) -> Score:
     """`values` are the base model's, and then the tuned one's if there is one."""
-    base, *tuned = (share_of(each) if is_share else mean_of(each, sizes) for each in values)
-    if name == REWARDS[0]:  # a share too, though a tie counts as a half
-        base, *tuned = (
-            each._replace(interval=each.interval and (max(0, each.interval[0]), min(1, each.interval[1])))
-            for each in (base, *tuned)
-        )
-    score = Score(name=name, set=set_name, count=len(sizes), is_share=is_share or name == REWARDS[0], base=base)
+    is_accuracy = name == REWARDS[0]  # a share too, though a tie counts as a half
+    is_plain_loss = name == "loss" and np.min(values) >= 0  # a user's own may be negative
+    limits = (0, 1) if is_accuracy else (0, math.inf) if is_plain_loss else ()
+    base, *tuned = (share_of(each) if is_share else mean_of(each, sizes, *limits) for each in values)
+    score = Score(name=name, set=set_name, count=len(sizes), is_share=is_share or is_accuracy, base=base)
     if tuned:
         score.tuned = tuned[0]
         score.change = change_in_share(*values) if is_share else mean_of(values[1] - values[0], sizes)

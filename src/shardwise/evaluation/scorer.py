@@ -9,17 +9,17 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
-import psutil
 import torch
 
 from shardwise.checkpoint.format import Checkpoint
 from shardwise.checkpoint.reader import read_weights
 from shardwise.config import Config
+from shardwise.data.rows import counted
 from shardwise.engines.ranks import Ranks
 from shardwise.errors import RunError, UserError, first_line, is_out_of_memory
 from shardwise.evaluation.questions import Question, ReplyReader
 from shardwise.evaluation.task import Subject, Task, Work
-from shardwise.hardware.machine import host_gib
+from shardwise.hardware.machine import free_host_bytes
 from shardwise.model.batched import greedy, padding_fault, summed_losses
 from shardwise.model.build import read_model
 from shardwise.model.inference import Room, empty_for_inference, load_for_inference, weight_bytes
@@ -33,7 +33,7 @@ _WEIGHTS_SHARE = 0.7  # of a device's free memory; the rest is for the batch
 _MOST_PROMPTS = {"cpu": 32, "cuda": 256}
 _LOSS_TOKENS = {"cpu": 1024, "cuda": 8192}  # in a batch; each may have its logits
 _MOST_MASK_ENTRIES = 2**26
-_LOG_EVERY_SECONDS = 10
+_LOG_EVERY_SECONDS = 30
 
 
 class ScoringError(RunError):
@@ -49,18 +49,20 @@ class Scorer:
         self._dataset = task.dataset
         self._holders: Sequence[int] = ()  # the ranks with a copy
         self._spare_bytes = 0.0
-        self._logged_at = 0.0
 
     def score(self, subject: Subject, *, losses: bool = True) -> None:
         """Does what is not done yet."""
         ranks, task = self._ranks, self._task
         examples, questions = ranks.from_main(task.left(subject) if ranks.is_main else None)
-        if not (questions or (losses and examples)):
+        examples = examples if losses else []
+        if not (questions or examples):
             return
+        counts = {"example": len(examples), "answer": len(questions)}
+        log.info("Scoring %s: %s.", subject, " and ".join(counted(n, what) for what, n in counts.items() if n))
         try:
             self._load(subject)
-            if losses and examples:
-                self._in_rounds(subject, "examples' losses", self._loss_batches(examples), self._losses)
+            if examples:
+                self._in_rounds(subject, "examples", self._loss_batches(examples), self._losses)
             if questions:
                 self._in_rounds(subject, "answers", self._prompt_batches(questions), self._answers)
         finally:
@@ -102,8 +104,7 @@ class Scorer:
     def _free_bytes(self) -> tuple[float, float]:
         """Of this rank's device, and its share of the host's memory besides."""
         device, on_node = self._ranks.device, int(self._config.cluster.devices)
-        unused = host_gib() * GIB - on_node * psutil.Process().memory_info().rss  # host_gib knows a job's limit
-        on_host = max(0, min(unused, psutil.virtual_memory().available)) / on_node
+        on_host = free_host_bytes(on_node) / on_node
         stated = (self._config.hardware.memory_gib or math.inf) * GIB
         if device.type == "cpu":
             return min(stated, on_host), 0
@@ -159,7 +160,7 @@ class Scorer:
     def _in_rounds(
         self, subject: Subject, what: str, batches: list[list[Item]], work: Callable[[list[Item]], Work]
     ) -> None:
-        ranks, done, total = self._ranks, 0, sum(map(len, batches))
+        ranks, done, total, logged_at = self._ranks, 0, sum(map(len, batches)), time.monotonic()
         for start in range(0, len(batches), len(self._holders)):
             self._between_rounds()
             taken = dict(zip(self._holders, batches[start:], strict=False))
@@ -167,9 +168,9 @@ class Scorer:
             for result in (result for each in results for result in each) if ranks.is_main else ():
                 self._task.add(subject, result)
             done += sum(map(len, taken.values()))
-            if done == total or time.monotonic() - self._logged_at > _LOG_EVERY_SECONDS:
-                self._logged_at = time.monotonic()
-                log.info("Scoring %s: %d of %d %s.", subject.name.replace("-", " "), done, total, what)
+            if done < total and time.monotonic() - logged_at > _LOG_EVERY_SECONDS:
+                logged_at = time.monotonic()
+                log.info("Scoring %s: %d of %d %s.", subject, done, total, what)
 
     def _by_holders(self, call: Callable[[], Any]) -> list[Any]:
         """Each holder's result, on all ranks. One's failure is raised on all."""

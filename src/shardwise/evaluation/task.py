@@ -31,6 +31,9 @@ class Subject(BaseModel):
     step: int | None = None
     weights: Path | None = None  # a checkpoint or an export; None for the base
 
+    def __str__(self) -> str:
+        return f"step {self.step}" if self.step else "the base model" if self.name == "base" else f"the {self.name}"
+
     @classmethod
     def of_step(cls, step: int, weights: Path | None) -> Self:
         return cls(name=f"step-{step}", step=step, weights=weights) if step else cls(step=0)

@@ -63,6 +63,12 @@ def host_gib() -> float:
     return min(limits) / GIB
 
 
+def free_host_bytes(ranks_on_node: int) -> float:
+    """What is left beside that many processes like this one. The system's own figure does not know a job's limit."""
+    unused = host_gib() * GIB - ranks_on_node * psutil.Process().memory_info().rss
+    return max(0, min(unused, psutil.virtual_memory().available))
+
+
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

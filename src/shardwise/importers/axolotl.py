@@ -209,7 +209,7 @@ _KEYS: Table = {
 _ENTRY: Table = {
     "type": by_value(
         {"chat_template chat_template.default sharegpt completion pretrain": needless(DETECTED)},
-        unsupported("the prompt of {} is not built. The rows' shape is detected, and they get the chat template"),
+        unsupported("the {} prompt format is not applied. The rows go through the model's chat template"),
     ),
     "chat_template": _chat_template,
     "chat_template_jinja": trainer.template_file(trainer.INLINE_TEMPLATE),

@@ -9,7 +9,7 @@ PROCESSES = "batch.processes"  # on all nodes
 SHARDS, COPIES = "batch.shards", "batch.copies"  # the two data-parallel degrees
 
 
-def settle_batch(draft: Draft, devices: int | None, nodes: int | None) -> None:
+def resolve_batch(draft: Draft, devices: int | None, nodes: int | None) -> None:
     """`devices`, of each node, and `nodes` are what the user has stated."""
     replicas = _replicas(draft, devices, nodes)
     if "train.batch_size" in draft.settings:
@@ -38,7 +38,7 @@ def settle_batch(draft: Draft, devices: int | None, nodes: int | None) -> None:
 
 
 def _replicas(draft: Draft, devices: int | None, nodes: int | None) -> int | None:
-    """Settles the cluster's size on the way. None if nothing tells it."""
+    """Sets the cluster's size on the way. None if nothing tells it."""
     split = math.prod(draft.value(f"parallel.{axis}", 1) for axis in ("tensor", "context"))
     if PROCESSES not in draft.settings and (SHARDS in draft.settings or COPIES in draft.settings):
         _move(draft, (SHARDS, COPIES), PROCESSES, draft.value(SHARDS, 1) * draft.value(COPIES, 1) * split)

@@ -16,7 +16,7 @@ from shardwise.files import typed_path
 
 Fate = Literal["translated", "needless", "unsupported"]
 
-OFF = "it is off"
+OFF = "turned off"
 
 _JSON_LACKS = "JSON takes no comments, no ``` lines, and no comma before a closing bracket."
 _TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
@@ -117,7 +117,7 @@ class Keys(dict[str, Key]):
         """The key, if it has a value."""
         key = self.get(name)
         if key and key.value in (None, "", [], {}):
-            key.needless("it is empty")
+            key.needless("left empty")
             return None
         return key
 

@@ -171,7 +171,7 @@ def read_llama_factory(draft: Draft, keys: Keys) -> None:
     if (stage := keys.given("stage")) and stage.word == "pt":
         draft.drop("data.overflow", "")  # raw text is cut into pieces
     else:
-        draft.warn("Too long an example loses its end here. LLaMA-Factory shortens both its prompt and its reply.")
+        draft.warn("A long example is truncated at its end here. LLaMA-Factory shortens both prompt and reply.")
 
 
 def _sources(draft: Draft, keys: Keys) -> list[list[Source]]:

@@ -49,7 +49,7 @@ KERNELS = needless("Shardwise chooses its kernels, and checks them")
 LOADING = needless("data is tokenised once, cached, and packed without padding")
 LOGGING = needless("every step is logged, and `shardwise report` draws it")
 MODEL_CLASS = needless("the model's own files say how it is loaded")
-RESUMING = needless("the same command continues a run")
+RESUMING = needless("the same command resumes a run")
 SECRET = needless("a recipe holds no secret; log in, or export it")
 EVALUATING = needless("held-out data is evaluated 4 to 10 times in a run, or as eval.every_steps says")
 OWN_TEMPLATE = unsupported("the model's own chat template is used. model.chat_template=FILE names another")
@@ -251,7 +251,7 @@ _KEYS: Table = {
     "logging_steps logging_strategy logging_first_step logging_dir logging_nan_inf_filter log_level log_level_replica "
     "log_on_each_node disable_tqdm include_num_input_tokens_seen include_tokens_per_second "
     "skip_memory_metrics": LOGGING,
-    "resume_from_checkpoint": lacking("another tool's checkpoint cannot be continued. model=FOLDER starts from it"),
+    "resume_from_checkpoint": lacking("another tool's checkpoint cannot be resumed. model=FOLDER starts from it"),
     "overwrite_output_dir ignore_data_skip restore_callback_states_from_checkpoint": RESUMING,
     "do_train": needless("`shardwise train` trains"),
     "push_to_hub hub_model_id": lacking("nothing is uploaded. `hf upload` takes the run's model/ folder"),
@@ -265,7 +265,7 @@ _KEYS: Table = {
     "average_tokens_across_devices": needless("the loss is always the mean over a whole step"),
     "attn_implementation use_liger_kernel liger_kernel_config liger_kernel_config.* use_cache": KERNELS,
     "gradient_checkpointing_kwargs gradient_checkpointing_kwargs.use_reentrant activation_checkpointing_kwargs "
-    "activation_checkpointing_kwargs.use_reentrant": needless("Shardwise has one way to recompute"),
+    "activation_checkpointing_kwargs.use_reentrant": needless("there is one kind of gradient checkpointing"),
     "activation_offloading": unless_off(needless("compute.offload_activations=auto does that where it is needed")),
     "ddp_timeout ddp_backend ddp_find_unused_parameters ddp_broadcast_buffers ddp_bucket_cap_mb ddp_static_graph "
     "local_rank": needless("Shardwise sets up the ranks itself"),

@@ -5,10 +5,10 @@ from pathlib import Path
 from shardwise.config.text import shortened
 from shardwise.errors import UserError
 from shardwise.importers import accelerate, axolotl, deepspeed, llama_factory, trl
-from shardwise.importers.batch import settle_batch
+from shardwise.importers.batch import resolve_batch
 from shardwise.importers.draft import Draft
 from shardwise.importers.keys import Keys, read_keys
-from shardwise.importers.settle import settle
+from shardwise.importers.reconcile import reconcile
 from shardwise.spec.tables import OBJECTIVES
 
 
@@ -24,8 +24,8 @@ def translate(path: Path, devices: int | None = None, nodes: int | None = None, 
         raise UserError(f"--objective is for TRL's files, and {path} is {draft.tool}'s. Leave it out.")
     else:
         _READERS[draft.tool](draft, keys)
-    settle_batch(draft, devices, nodes)
-    settle(draft)
+    resolve_batch(draft, devices, nodes)
+    reconcile(draft)
     return draft
 
 

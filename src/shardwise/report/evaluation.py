@@ -30,7 +30,7 @@ def evaluation_section(folder: RunFolder) -> dict[str, Any]:
     return {
         "charts": _charts(lines, best),
         "steps": _key_steps(lines, best),
-        "comparisons": comparisons[:_MOST_COMPARISONS],
+        "comparisons": without_repeats(comparisons)[:_MOST_COMPARISONS],
         "answered": newest,
         "answers": len(rows),
         "changed": len(changed),
@@ -79,6 +79,16 @@ def _predictions(comparison: Comparison | None) -> list[Row]:
         if comparison and comparison.predictions:
             return list(map(json.loads, comparison.predictions.read_bytes().splitlines()))
     return []
+
+
+def without_repeats(comparisons: list[Comparison]) -> list[Comparison]:
+    """Evaluating a step again, with a metric, gives a table that holds the earlier one."""
+
+    def holds(one: Comparison, other: Comparison) -> bool:
+        is_larger = one.step == other.step and len(one.scores) > len(other.scores)
+        return is_larger and all(score in one.scores for score in other.scores)
+
+    return [each for each in comparisons if not any(holds(other, each) for other in comparisons)]
 
 
 def changed_answers(rows: list[Row]) -> list[Row]:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 
+from shardwise.data.steps import step_size
 from shardwise.report import render
 from shardwise.report.charts import COLOURS, GREY, Curve, chart
 from shardwise.report.evaluation import best_mark, evaluation_section
@@ -45,6 +46,7 @@ def run_page(folder: RunFolder, state: RunState) -> str:
         name=folder.path.name,
         state=state,
         config=config,
+        step_size=step_size(config),
         tiles=_tiles(state, path, last_step, sum(parts.values())) | ({"best step": f"{best.step:,}"} if best else {}),
         evaluation=evaluation_section(folder),
         loss=chart(loss, marks, wide=True),

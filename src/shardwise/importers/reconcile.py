@@ -14,7 +14,7 @@ from shardwise.importers.draft import Draft
 from shardwise.importers.render import recipe_text
 
 
-def settle(draft: Draft) -> None:
+def reconcile(draft: Draft) -> None:
     _drop_the_idle(draft)
     _keep_what_fits(draft)
     if not {"model", "model.name"} & draft.settings.keys():
