@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from shardwise.cli import app
 from shardwise.commands.chat import Chat
 from shardwise.data.template import prompt_ids
 from shardwise.errors import RunError, UserError
+from shardwise.run.best import Best, BestFolder
 from shardwise.stored.tokenizer import load_tokenizer
 from tests.data.toys import chat
 from tests.model.folders import edit_json, save_chat_model, save_checkpoint, stopped_run, trained_values
@@ -57,6 +59,17 @@ def test_each_dtype_has_its_own_folder_and_says_what_it_holds(base):
         assert (settings["dtype"], settings["torch_dtype"]) == (dtype, dtype)
         expected = trained_values(run.config(), base)[QUERY].to(getattr(torch, dtype))
         torch.testing.assert_close(weights(run.path / folder)[QUERY], expected, rtol=0, atol=0)
+
+
+def test_a_kill_while_the_best_model_is_written_leaves_no_model_behind(base, tmp_path, monkeypatch):
+    run, killed = stopped_run(base), tmp_path / "killed"
+    monkeypatch.setattr(writing, "write_model", lambda *_: shutil.copytree(run.path, killed))
+    before = set(contents(run.path))
+    write = partial(writing.write_export, run.config(), None, run.skeleton, base=base)
+    run.best.replace(Best(step=0, select="eval_loss", scores={}), write)
+    assert set(contents(killed)) > before
+    BestFolder(killed).tidy()
+    assert set(contents(killed)) == before
 
 
 @pytest.mark.parametrize(("change", "is_notable"), [(2e-5, True), (2e-2, False)])

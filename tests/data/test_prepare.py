@@ -43,7 +43,7 @@ def test_more_than_a_tenth_stops_with_the_length_that_keeps_them(bench):
     needed = suggested(bench.refusal(content, LIMIT), 2)[1]
     prepared = bench.prepare(content, needed)
     assert prepared.summary.dropped == 0
-    assert needed == f"data.max_length={prepared.tokens.train.sequence_lengths().max()}"
+    assert needed == f"data.max_length={prepared.tokens.train.extremes.longest}"
     assert bench.prepare(content, LIMIT, "data.overflow=drop").summary.dropped == 1
 
 

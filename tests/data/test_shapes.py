@@ -254,7 +254,7 @@ def test_raw_text_is_split_into_pieces_not_lines(bench):
     prepared = bench.prepare(document, "data.max_length=40", name="book.txt")
     assert "".join(text.removeprefix("<s>") for text in texts(prepared)) == f"{document}</s>"
     assert "".join(span for [span] in trained(prepared)) == f"{document}</s>"
-    assert set(prepared.tokens.train.sequence_lengths()[:-1]) == {40}
+    assert set(next(prepared.tokens.train.length_blocks())[:-1]) == {40}
 
 
 def test_text_rows_get_one_bos_and_one_eos(bench):

@@ -240,4 +240,4 @@ def test_a_task_reads_only_its_own_files(bench, corpus, settings):
     bench.write("parts/1.jsonl", jsonl(*({"url": f"page{n}"} | row for n, row in enumerate(token_rows(20)))))
     bench.write("parts/2.jsonl", "{broken\n" * 80)
     tokenise_shards(bench.config(bench.folder / "parts", *settings), 0, 2)
-    assert [Shard.read(path).tally.kept for path in finished(bench)] == [20]
+    assert [Shard.read(path).stats.kept for path in finished(bench)] == [20]

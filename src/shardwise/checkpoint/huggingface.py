@@ -30,8 +30,6 @@ from shardwise.stored.quantisation import warn_if_begun_without_scales
 
 log = logging.getLogger(__name__)
 
-
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _NOTABLE_LOSS = 0.05
 _COMPARED_AT_ONCE = 2**22
 
@@ -55,7 +53,7 @@ def write_export(
     model, trust = run_architecture(skeleton, config.model), config.model.trust_remote_code
     stock = empty_model(read_stock_config(skeleton, trust, model))
     trained, is_adapter = _trained(config, model, stock, source, base), config.method.adapters and not merge
-    stored_as = _DTYPES[dtype] if dtype else torch.float32 if is_adapter else _compute_dtype(config)
+    stored_as = _dtype(dtype or ("fp32" if is_adapter else config.compute.precision))
     with drafted(output) as draft:
         shutil.copytree(skeleton, draft, copy_function=shutil.copyfile)
         draft.chmod(draft.stat().st_mode | 0o200)  # the run may be read-only
@@ -118,7 +116,7 @@ class _Merge:
         method, path = self._config.method, name.removesuffix(".weight")
         if name in self._tables:
             return self._adapters(name, shape)
-        base = self._base.frozen(name, shape, _compute_dtype(self._config), method.spec.quantised)
+        base = self._base.frozen(name, shape, _dtype(self._config.compute.precision), method.spec.quantised)
         if path not in self._adapted:
             return base
         halves = (f"{path}.lora_{half}.weight" for half in "AB")
@@ -132,10 +130,10 @@ class _Merge:
 
     def warn_of_rounding(self) -> None:
         if self._whole and (lost := 1 - self._kept / self._whole) > _NOTABLE_LOSS:
-            name = next(name for name, dtype in _DTYPES.items() if dtype == self._dtype)
+            name = next(name for name in PRECISIONS if _dtype(name) == self._dtype)
             fix = "" if name == "fp32" else " Export with --dtype fp32 and serve it so, or serve the adapter unmerged."
             log.warning(f"The adapter's change is so small that merging in {name} rounds {lost:.0%} of it away.{fix}")
 
 
-def _compute_dtype(config: Config) -> torch.dtype:
-    return getattr(torch, PRECISIONS[config.compute.precision].compute)
+def _dtype(precision: str) -> torch.dtype:
+    return getattr(torch, PRECISIONS[precision].compute)

@@ -24,7 +24,7 @@ Values = Callable[[str, tuple[int, ...]], Tensor]  # a parameter, from its name 
 
 
 @dataclass(frozen=True)
-class _Piece:
+class _Group:
     """Tensors that are made together."""
 
     shapes: Shapes
@@ -39,26 +39,26 @@ class _Piece:
 def write_model(
     folder: Path, model: Architecture, names: StoredNames, value: Values, dtype: torch.dtype, base: ModelWeights | None
 ) -> None:
-    pieces = {next(iter(piece.shapes)): piece for piece in _pieces(model, names, value, dtype, base)}
+    groups = {next(iter(group.shapes)): group for group in _groups(model, names, value, dtype, base)}
     split = split_state_dict_into_shards_factory(
-        pieces,
-        get_storage_size=lambda piece: piece.size,
+        groups,
+        get_storage_size=lambda group: group.size,
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=SHARD_BYTES,
     )
     stored: Shapes = {}
     weight_map: dict[str, str] = {}
     for file, firsts in split.filename_to_tensors.items():
-        own = sorted((pieces[first] for first in firsts), key=lambda piece: -piece.dtype.itemsize)  # keeps each aligned
-        shapes = {name: shape for piece in own for name, shape in piece.shapes.items()}
-        tensors = (tensor for piece in own for tensor in map(piece.make().pop, piece.shapes))
+        own = sorted((groups[first] for first in firsts), key=lambda group: -group.dtype.itemsize)  # keeps each aligned
+        shapes = {name: shape for group in own for name, shape in group.shapes.items()}
+        tensors = (tensor for group in own for tensor in map(group.make().pop, group.shapes))
         write_tensors(
-            folder / file, shapes, dtype, tensors, {name: piece.dtype for piece in own for name in piece.shapes}
+            folder / file, shapes, dtype, tensors, {name: group.dtype for group in own for name in group.shapes}
         )
         stored |= shapes
         weight_map |= dict.fromkeys(shapes, file)
     if split.is_sharded:
-        index = {"metadata": {"total_size": sum(piece.size for piece in pieces.values())}, "weight_map": weight_map}
+        index = {"metadata": {"total_size": sum(group.size for group in groups.values())}, "weight_map": weight_map}
         write_json(folder / "model.safetensors.index.json", index)
 
     dtypes = dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))  # the second for old releases
@@ -69,9 +69,9 @@ def write_model(
     check_written(weight_files(folder), stored)
 
 
-def _pieces(
+def _groups(
     model: Architecture, names: StoredNames, value: Values, dtype: torch.dtype, base: ModelWeights | None
-) -> Iterator[_Piece]:
+) -> Iterator[_Group]:
     frozen = model.frozen
     trained = {name: shape for name, shape in model.parameter_shapes.items() if name not in frozen}
 
@@ -97,13 +97,13 @@ def _pieces(
                 source, {name: torch.empty(shape, device="meta") for name, shape in shapes(source).items()}
             )
             own = torch.float32 if names.stays_in_fp32(source.first) else dtype
-            yield _Piece({name: tuple(each.shape) for name, each in empty.items()}, own, partial(make, source, own))
+            yield _Group({name: tuple(each.shape) for name, each in empty.items()}, own, partial(make, source, own))
         else:
             untouched += source.parts
     for name in untouched:
         assert base
         copy = partial(lambda name: {name: base.unpacked(name)}, name)
-        yield _Piece({name: names.stored[name]}, base.plain_dtype(name) or dtype, copy)
+        yield _Group({name: names.stored[name]}, base.plain_dtype(name) or dtype, copy)
 
 
 def finite(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:

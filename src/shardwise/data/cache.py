@@ -53,7 +53,7 @@ class CacheEntry:
         return cache_folder() / "data" / short_name([self._settings, self.named(list(self.identities))])
 
     @cached_property
-    def workshop(self) -> Path:
+    def shards_folder(self) -> Path:
         """Where the shards wait to be joined. It is the same after a file is mended, so that the others' are kept."""
         return cache_folder() / "data" / f"{self._settings}.shards"
 
@@ -66,9 +66,9 @@ class CacheEntry:
             if is_whole(self.folder):
                 return
             log.info("Tokenising the data. This happens once.")
-            for abandoned in filter(_is_abandoned, self.workshop.glob("joined@*")):
+            for abandoned in filter(_is_abandoned, self.shards_folder.glob("joined@*")):
                 shutil.rmtree(abandoned, ignore_errors=True)
-            draft = self.workshop / f"joined@{os.uname().nodename}@{os.getpid()}@{uuid.uuid4().hex[:8]}"
+            draft = self.shards_folder / f"joined@{os.uname().nodename}@{os.getpid()}@{uuid.uuid4().hex[:8]}"
             try:
                 seal(draft, write(draft))
                 if self.folder.exists() and not is_whole(self.folder):
@@ -77,8 +77,8 @@ class CacheEntry:
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
                 with suppress(OSError):
-                    self.workshop.rmdir()  # if it is empty
-        shutil.rmtree(self.workshop, ignore_errors=True)
+                    self.shards_folder.rmdir()  # if it is empty
+        shutil.rmtree(self.shards_folder, ignore_errors=True)
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -86,7 +86,7 @@ class CacheEntry:
             self.folder.parent.mkdir(parents=True, exist_ok=True)
             yield
         except Exception as error:
-            if is_whole(self.folder):  # another command has finished, and cleared the workshop
+            if is_whole(self.folder):  # another command has finished, and removed the shards
                 return
             if not isinstance(error, OSError):
                 raise

@@ -37,7 +37,7 @@ class Dialect:
     def __init__(self, render: Callable[[list[Message], list[Any] | None], str]) -> None:
         self._render = render
 
-    def spoken(self, message: Message) -> Message:
+    def adapted(self, message: Message) -> Message:
         if "tool_calls" in message:
             if message["content"] and "reasoning_content" in message and self.has_one_place_before_a_call:
                 message = message | {"content": "", "reasoning_content": _joined(message)}

@@ -10,25 +10,25 @@ from numpy.typing import NDArray
 
 from shardwise.data.order import sampled
 from shardwise.data.shard_file import Shard, token_blocks
-from shardwise.data.shards import Piece
+from shardwise.data.shards import PlannedShard
 from shardwise.data.sources.locate import Located
 from shardwise.data.store import TokenStore
-from shardwise.data.tokenise import Tally
+from shardwise.data.tokenise import RowStats
 from shardwise.errors import UserError
 
 Mask = NDArray[np.bool_]
 Choice = Callable[[Shard], Mask]  # of a shard's examples
 
 
-class Side:
+class Split:
     """The training or the evaluation sources, each example once."""
 
-    def __init__(self, key: str, pieces: list[list[Piece]]) -> None:
+    def __init__(self, key: str, pieces: list[list[PlannedShard]]) -> None:
         """`pieces` has a list for each source."""
-        self.key, self._pieces, self.tally = key, pieces, Tally()
+        self.key, self._pieces, self.stats = key, pieces, RowStats()
         self.sources: list[Located] = [each[0].located for each in pieces]
         self.number_names: set[str] = set()
-        found = Tally()
+        found = RowStats()
         for source in pieces:
             row = 0
             for piece in source:
@@ -36,11 +36,11 @@ class Side:
                 if shard.first_row != row:  # a decompressor of another version reads ahead by another amount
                     raise _unusable(source, "were cut differently by two installations")
                 row = shard.rows_left_at
-                found.merge(shard.tally)
-                self.tally.notes.merge(shard.notes)
+                found.merge(shard.stats)
+                self.stats.notes.merge(shard.notes)
                 self.number_names.update(shard.numbers.names)
             found.marks.end_source()
-        self.tally.merge(found)
+        self.stats.merge(found)
 
     def shards(self) -> Iterator[Shard]:
         return (_read(piece) for source in self._pieces for piece in source)
@@ -68,11 +68,11 @@ class Side:
 
 
 class StoreWriter:
-    def __init__(self, folder: Path, side: Side) -> None:
-        self._folder, self._names = folder, sorted(side.number_names)
+    def __init__(self, folder: Path, split: Split) -> None:
+        self._folder, self._names = folder, sorted(split.number_names)
         self._tokens = self._sequences = 0
         self._files: dict[str, int] = {}
-        self.per_source = [0] * len(side.sources)
+        self.per_source = [0] * len(split.sources)
         folder.mkdir()
 
     def add(self, source: int, path: Path, shard: Shard, chosen: Mask) -> None:
@@ -83,7 +83,7 @@ class StoreWriter:
             self._append("labels", block[:, 1])
         self._append("sequence_ends", self._tokens + np.cumsum(lengths[sequences]))
         self._append("example_ends", self._sequences + np.cumsum(counts[chosen]))
-        self._append("origins", shard.ledger.places.table(self._files)[shard.ledger.rows(examples)])
+        self._append("origins", shard.row_index.places.table(self._files)[shard.row_index.rows(examples)])
         if self._names:
             self._append("numbers", np.stack([shard.numbers.column(name)[chosen] for name in self._names], axis=1))
         self._tokens += int(lengths[sequences].sum())
@@ -103,7 +103,7 @@ class StoreWriter:
             file.write(values.tobytes())  # `tofile` would not say why it failed
 
 
-def _read(piece: Piece) -> Shard:
+def _read(piece: PlannedShard) -> Shard:
     try:
         return Shard.read(piece.path)
     except FileNotFoundError:
@@ -112,7 +112,7 @@ def _read(piece: Piece) -> Shard:
         raise _unusable([piece], "were damaged on disk") from None
 
 
-def _unusable(pieces: list[Piece], reason: str) -> UserError:
+def _unusable(pieces: list[PlannedShard], reason: str) -> UserError:
     for piece in pieces:
         piece.path.unlink(missing_ok=True)
     return UserError(

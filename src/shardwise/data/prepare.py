@@ -12,7 +12,7 @@ from shardwise.data.assemble import build
 from shardwise.data.cache import CacheEntry, identities, model_files
 from shardwise.data.formats.convert import check_columns
 from shardwise.data.prepared import PreparedData, is_whole
-from shardwise.data.shards import Shards, cuts
+from shardwise.data.shards import Shards, file_ranges
 from shardwise.data.sources import hub_sets
 from shardwise.data.sources.locate import Located, files_on_disk, locate_on_disk
 from shardwise.data.sources.request import Request, requests
@@ -30,7 +30,7 @@ def prepare(config: Config, first_release: bool = False, tabled: bool = False) -
 
 def shard_count(config: Config) -> int:
     """From the files' sizes alone."""
-    return sum(len(cuts(_sizes(request))) for request in requests(config.data))
+    return sum(len(file_ranges(_sizes(request))) for request in requests(config.data))
 
 
 def tokenise_shards(config: Config, task: int, tasks: int) -> None:

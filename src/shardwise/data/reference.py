@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 
 from shardwise.data.dataset import Dataset
 from shardwise.data.packing import Values
-from shardwise.files import drafted
+from shardwise.files import drafted, remove_drafts
 
 _MOST_PIECES, _LEAST_EXAMPLES = 256, 16
 
@@ -79,5 +79,6 @@ class Pieces:
     @staticmethod
     def _write(folder: Path, piece: range, losses: Values) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        with drafted(folder / f"{piece.start}.bin") as draft:
+        with drafted(path := folder / f"{piece.start}.bin") as draft:
             losses.tofile(draft)
+        remove_drafts(path)  # a killed launch's, or that of a run which need not finish it now

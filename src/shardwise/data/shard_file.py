@@ -1,4 +1,4 @@
-"""A stretch of the data in one file: each token beside its label, then an index, then where that begins."""
+"""A shard of the tokenised data as one file: each token beside its label, then an index, then where that begins."""
 
 import pickle
 from array import array
@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwise.data.formats import marks
-from shardwise.data.ledger import Ledger
+from shardwise.data.row_index import RowIndex
 from shardwise.data.rows import Notes
 from shardwise.data.store import Numbers, Places
-from shardwise.data.tokenise import Chunk, Tally
+from shardwise.data.tokenise import Chunk, RowStats
 
 _BLOCK_TOKENS = 1 << 20
 
@@ -23,8 +23,8 @@ _BLOCK_TOKENS = 1 << 20
 class Shard:
     """The index. It is all that is ever in memory of the data's rows."""
 
-    tally: Tally = field(default_factory=Tally)
-    ledger: Ledger = field(default_factory=Ledger)
+    stats: RowStats = field(default_factory=RowStats)
+    row_index: RowIndex = field(default_factory=RowIndex)
     numbers: Numbers = field(default_factory=Numbers)
     lengths: array = field(default_factory=lambda: array("q"))  # of each sequence
     counts: array = field(default_factory=lambda: array("q"))  # of each example's sequences
@@ -40,10 +40,10 @@ class Shard:
 
     def add(self, chunk: Chunk, file: IO[bytes]) -> None:
         file.write(np.stack([np.frombuffer(each, np.int32) for each in (chunk.tokens, chunk.labels)], axis=1).tobytes())
-        self.tally.merge(chunk.tally)
+        self.stats.merge(chunk.stats)
         self.hash_bytes += chunk.hashes
         for where, entry in chunk.entries:
-            self.ledger.add(where, entry)
+            self.row_index.add(where, entry)
         for lengths, numbers in zip(chunk.lengths, chunk.numbers, strict=True):
             self.lengths.extend(lengths)
             self.counts.append(len(lengths))
@@ -79,7 +79,7 @@ class _Unpickler(pickle.Unpickler):
 
     _ALLOWED = frozenset(
         {("array", "array"), ("array", "_array_reconstructor"), ("collections", "Counter")}
-        | {(each.__module__, each.__name__) for each in (Shard, Tally, Ledger, Numbers, Places, Notes)}
+        | {(each.__module__, each.__name__) for each in (Shard, RowStats, RowIndex, Numbers, Places, Notes)}
         | {(marks.__name__, "Marks"), (marks.__name__, "_Seen")}
     )
 

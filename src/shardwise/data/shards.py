@@ -33,7 +33,7 @@ _SECONDS_BETWEEN_LINES = 10  # of progress, in a log
 BOOK, PAGE = 100_000, 1_000
 
 
-class Cut(NamedTuple):
+class FileRange(NamedTuple):
     files: slice  # of a source's
     size: int
     part: int = 0
@@ -47,24 +47,24 @@ def shard_bytes() -> int:
     return int(value)
 
 
-def cuts(sizes: Sequence[int]) -> list[Cut]:
+def file_ranges(sizes: Sequence[int]) -> list[FileRange]:
     """The shards of a source whose files have these sizes."""
-    found: list[Cut] = []
+    found: list[FileRange] = []
     most = shard_bytes()
     for index, size in enumerate(sizes):
         if found and found[-1].parts == 1 and found[-1].size + size <= most:
-            found[-1] = Cut(slice(found[-1].files.start, index + 1), found[-1].size + size)
+            found[-1] = FileRange(slice(found[-1].files.start, index + 1), found[-1].size + size)
         else:
             parts = max(1, math.ceil(size / most))
-            found += [Cut(slice(index, index + 1), size // parts, part, parts) for part in range(parts)]
+            found += [FileRange(slice(index, index + 1), size // parts, part, parts) for part in range(parts)]
     return found
 
 
-class Piece(NamedTuple):
-    """A shard that is to be."""
+class PlannedShard(NamedTuple):
+    """What a shard is made from, and where it is written."""
 
     located: Located
-    cut: Cut
+    span: FileRange
     tail_from: float
     path: Path
 
@@ -77,7 +77,7 @@ class Shards:
     def tokeniser(self) -> Tokeniser:
         return Tokeniser(self._entry.config, self._entry.model_folder)
 
-    def of(self, located: Located, tail_from: float = BOOK) -> list[Piece]:
+    def of(self, located: Located, tail_from: float = BOOK) -> list[PlannedShard]:
         """A source's shards. Where a share of the rows is held out, texts of `tail_from` characters give their tail."""
         entry, request = self._entry, located.request
         if request.key != "path" or not entry.config.data.eval_fraction or entry.first_release:
@@ -85,34 +85,34 @@ class Shards:
         # Which rows are in a split depends on the values in all files.
         others = short_name(entry.named(located.files)) if request.source.split or request.key != "path" else None
         pieces = []
-        for cut in cuts([file.stat().st_size for file in located.files]):
-            files = entry.named(located.files[cut.files])
-            name = short_name([request.key, request.index, files, cut.part, cut.parts, tail_from, others])
-            pieces.append(Piece(located, cut, tail_from, entry.workshop / f"{name}.shard"))
+        for span in file_ranges([file.stat().st_size for file in located.files]):
+            files = entry.named(located.files[span.files])
+            name = short_name([request.key, request.index, files, span.part, span.parts, tail_from, others])
+            pieces.append(PlannedShard(located, span, tail_from, entry.shards_folder / f"{name}.shard"))
         return pieces
 
-    def make(self, pieces: Sequence[Piece]) -> None:
+    def make(self, pieces: Sequence[PlannedShard]) -> None:
         """Those that are missing."""
         missing = [piece for piece in pieces if not piece.path.exists()]
         if missing and len(missing) < len(pieces):
             log.info("%d of %d shards are there already.", len(pieces) - len(missing), len(pieces))
-        with _Progress(sum(piece.cut.size for piece in missing)) as progress:
+        with _Progress(sum(piece.span.size for piece in missing)) as progress:
             try:
                 for piece in missing:
                     if not piece.path.exists():  # another command may be at the same data
                         self._write(piece, progress)
-                    progress.finish(piece.cut.size)
+                    progress.finish(piece.span.size)
             finally:
                 self._reader.close()
 
-    def _write(self, piece: Piece, progress: "_Progress") -> None:
+    def _write(self, piece: PlannedShard, progress: "_Progress") -> None:
         shard, self.tokeniser.tail_from = Shard(), piece.tail_from
         piece.path.parent.mkdir(exist_ok=True)
         try:
             with drafted(piece.path) as draft, draft.open("wb") as file:
                 for chunk in self.tokeniser.chunks(self._reader.rows(piece, shard)):
                     shard.add(chunk, file)
-                    progress.reach(chunk.progress, chunk.tally.kept)
+                    progress.reach(chunk.progress, chunk.stats.kept)
                 shard.finish(file)
         except FileNotFoundError:
             if not piece.path.exists():  # or another has finished it first, and removed this draft
@@ -131,9 +131,9 @@ class _Reader:
         self._at: tuple[int, Path, int] | None = None  # the source, its file, and the part that comes next
         self._rows: Iterator[Row] = iter(())
 
-    def rows(self, piece: Piece, shard: Shard) -> Iterator[Row]:
+    def rows(self, piece: PlannedShard, shard: Shard) -> Iterator[Row]:
         """With their progress in bytes of the shard."""
-        located, (files, _, part, parts), done = piece.located, piece.cut, 0
+        located, (files, _, part, parts), done = piece.located, piece.span, 0
         for file in located.files[files]:
             size, is_last = file.stat().st_size, part == parts - 1
             if not self._at or self._at[:2] != (id(located), file) or self._at[2] > part:

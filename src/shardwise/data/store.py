@@ -87,10 +87,6 @@ class TokenStore:
         values = () if self._numbers is None else self._numbers.read(index * width, (index + 1) * width).tolist()
         return {name: value for name, value in zip(self._names, values, strict=True) if not math.isnan(value)}
 
-    def sequence_lengths(self) -> NDArray[np.int64]:
-        """All at once. A corpus needs `length_blocks`."""
-        return np.diff(self.sequence_ends, prepend=0)
-
     def length_blocks(self) -> Iterator[NDArray[np.int64]]:
         end = 0
         for ends in blocks(self.folder / "sequence_ends.bin", np.int64):

@@ -93,7 +93,7 @@ class Template:
         return replace(conversation, messages=list(map(self._without_own_markup, conversation.messages)))
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
-        return self._as_given(list(map(self.dialect.spoken, messages)), tools, prompt)
+        return self._as_given(list(map(self.dialect.adapted, messages)), tools, prompt)
 
     def tried(self, messages: list[Message], prompt: bool = False) -> str:
         """Empty if the template refuses."""

@@ -11,12 +11,12 @@ from shardwise.data.formats.messages import Message
 from shardwise.data.template import Template
 
 
-class Marks(NamedTuple):
+class Delimiters(NamedTuple):
     opening: str
     closing: str
 
 
-_TAGS = Marks("<think>\n", "\n</think>\n\n")
+_TAGS = Delimiters("<think>\n", "\n</think>\n\n")
 
 
 class Thoughts:
@@ -25,12 +25,14 @@ class Thoughts:
         self._written: dict[tuple[bool, bool], bool] = {}
 
     def is_open(self, prompt: str) -> bool:
-        return prompt.rstrip().endswith(tuple(marks.opening.strip() for marks in (_TAGS, self._marks) if marks))
+        return prompt.rstrip().endswith(
+            tuple(delimiters.opening.strip() for delimiters in (_TAGS, self._delimiters) if delimiters)
+        )
 
     def is_shut(self, prompt: str) -> bool:
         """With thinking off, a prompt ends with an empty thought, or with only its end."""
-        bare, marks = prompt.rstrip(), self._marks
-        if marks and self.is_open(bare.removesuffix(marks.closing.strip())) and not self.is_open(bare):
+        bare, delimiters = prompt.rstrip(), self._delimiters
+        if delimiters and self.is_open(bare.removesuffix(delimiters.closing.strip())) and not self.is_open(bare):
             return True
         return bare.endswith("</think>")
 
@@ -44,21 +46,21 @@ class Thoughts:
 
     def before(self, text: str, reasoning: str, prompt: str) -> str:
         """What the model generates after `prompt`, given the `text` of its reply without the reasoning."""
-        marks = self._marks
+        delimiters = self._delimiters
         if prompt.rstrip().endswith("<think>"):
             text = re.sub(r"\A\s*(<think>)?\s*(?=</think>)", "", text)
             newline = "\n" if prompt.endswith("\n") else ""
             return reasoning + newline + (text if text.startswith("</think>") else f"</think>{newline * 2}{text}")
-        if marks and self.is_open(prompt):
-            return (reasoning + marks.closing if reasoning else marks.closing.lstrip()) + text
-        if marks and reasoning and not self.is_shut(prompt):
-            return marks.opening + reasoning + marks.closing + text
+        if delimiters and self.is_open(prompt):
+            return (reasoning + delimiters.closing if reasoning else delimiters.closing.lstrip()) + text
+        if delimiters and reasoning and not self.is_shut(prompt):
+            return delimiters.opening + reasoning + delimiters.closing + text
         return text
 
     @property
     def ends(self) -> list[str]:
         """What may stand between the reasoning and the rest of a reply."""
-        return [marks.closing.strip() for marks in (self._marks, _TAGS) if marks]
+        return [delimiters.closing.strip() for delimiters in (self._delimiters, _TAGS) if delimiters]
 
     @cached_property
     def switch(self) -> str | None:
@@ -72,7 +74,7 @@ class Thoughts:
         return None
 
     @cached_property
-    def _marks(self) -> Marks | None:
+    def _delimiters(self) -> Delimiters | None:
         """What the template puts around reasoning where it does write it, or the tags that it takes out of a reply."""
         prompt = self._template.tried([ASK], prompt=True)
         for reply in (ANSWER, CALL):
@@ -83,7 +85,7 @@ class Thoughts:
             if THOUGHT in whole and whole.startswith(start) and whole.endswith(rest):
                 opening, _, closing = whole.removeprefix(start).removesuffix(rest).partition(THOUGHT)
                 if opening.strip() and closing.strip():
-                    return Marks(opening, closing)
+                    return Delimiters(opening, closing)
         history = self._template.tried([ASK, IN_TAGS, ASK, ANSWER])
         return _TAGS if history and THOUGHT not in history else None
 

@@ -27,7 +27,7 @@ from shardwise.data.formats.messages import Conversation
 from shardwise.data.formats.pairs import Pair, Side
 from shardwise.data.formats.screening import Findings
 from shardwise.data.labels import ChatLabeller, NothingToTrain, TextLabeller
-from shardwise.data.ledger import HEAD, TAIL, WHOLE, Entry, row_key, short_hash
+from shardwise.data.row_index import HEAD, TAIL, WHOLE, RowEntry, row_key, short_hash
 from shardwise.data.rows import TOO_DEEP, Notes, Row, RowError, TextBlock
 from shardwise.data.selection import head_and_tail
 from shardwise.data.store import IS_GOOD, IS_PAIR, NO_LABEL, Example, TokenSequence
@@ -42,7 +42,7 @@ _IDENTICAL = "the sides are identical"
 
 
 @dataclass
-class Tally:
+class RowStats:
     """What became of some rows."""
 
     kept: int = 0
@@ -58,7 +58,7 @@ class Tally:
     marks: Marks = field(default_factory=Marks)
     used: set[tuple[str, str]] = field(default_factory=set)
 
-    def merge(self, other: "Tally") -> None:
+    def merge(self, other: "RowStats") -> None:
         self.kept += other.kept
         self.skipped += other.skipped
         self.too_long += other.too_long
@@ -78,12 +78,12 @@ class Chunk:
     """Examples as flat bytes, which pass between processes far faster than many small arrays."""
 
     progress: float
-    tally: Tally = field(default_factory=Tally)
+    stats: RowStats = field(default_factory=RowStats)
     tokens: bytearray = field(default_factory=bytearray)
     labels: bytearray = field(default_factory=bytearray)
     lengths: list[list[int]] = field(default_factory=list)
     hashes: bytearray = field(default_factory=bytearray)  # two int64 an example: of all of it, and of its prompt
-    entries: list[tuple[str, Entry]] = field(default_factory=list)
+    entries: list[tuple[str, RowEntry]] = field(default_factory=list)
     numbers: list[dict[str, float]] = field(default_factory=list)
 
     def add(self, example: Example, numbers: dict[str, float]) -> None:
@@ -99,7 +99,7 @@ class Chunk:
         prompt = hashlib.blake2b(first.tokens[:asked].tobytes(), digest_size=8) if asked > 1 else digest
         self.hashes += digest.digest() + prompt.digest()
         self.lengths.append([len(sequence.tokens) for sequence in example])
-        self.tally.kept += 1
+        self.stats.kept += 1
 
 
 class Tokeniser:
@@ -143,20 +143,20 @@ class Tokeniser:
     def tokenise(self, rows: list[Row]) -> Chunk:
         chunk = Chunk(rows[-1].progress)
         for row in rows:
-            found = Findings(row.where, chunk.tally.marks, chunk.tally.used)
+            found = Findings(row.where, chunk.stats.marks, chunk.stats.used)
             try:
                 for shape, content, numbers in convert(row.fields, self._data, self._kind, self._vocabulary, found):
-                    chunk.tally.shapes[shape] += 1
+                    chunk.stats.shapes[shape] += 1
                     for part, piece in self._parts(content):
                         try:
                             self._add(piece, numbers, part, chunk, found)
                         except NothingToTrain as reason:
-                            chunk.tally.skipped += 1
+                            chunk.stats.skipped += 1
                             found.notes.add(f"dropped, as {reason}.")
             except (RowError, RecursionError) as error:
                 raise UserError(f"{row.where}: {error if isinstance(error, RowError) else TOO_DEEP}") from None
             for note in sorted(found.notes):
-                chunk.tally.notes.add(note, row.where)
+                chunk.stats.notes.add(note, row.where)
         if chunk.tokens and (highest := np.frombuffer(chunk.tokens, np.int32).max()) >= self._vocabulary:
             raise UserError(
                 f"The tokenizer gives token {highest}, but model.name={self._config.model.name} has embeddings for "
@@ -174,9 +174,9 @@ class Tokeniser:
             raise NothingToTrain(content.reason)
         if IS_GOOD in numbers and isinstance(content, Conversation):  # the verdict is on the last reply
             content.untrained.update(range(len(content.messages) - 1))
-        extent, kept = self._extent(content) + str(numbers or "").encode(), chunk.tally.kept
-        for whole in self._examples(content, chunk.tally, found.notes):
-            example = self._fit(whole, isinstance(content, Pair), found, chunk.tally)
+        extent, kept = self._extent(content) + str(numbers or "").encode(), chunk.stats.kept
+        for whole in self._examples(content, chunk.stats, found.notes):
+            example = self._fit(whole, isinstance(content, Pair), found, chunk.stats)
             if example and not isinstance(content, Pair):
                 chunk.add(example, numbers)
             elif example and self._kind != "verdicts":
@@ -186,7 +186,9 @@ class Tokeniser:
                 chunk.add(example[1:], numbers | {IS_GOOD: False})
             if example is not whole:
                 extent += b"cut" + b"".join(labels[labels != NO_LABEL].tobytes() for _, labels in example)
-        chunk.entries.append((found.where, Entry(row_key(content), short_hash(extent), part, chunk.tally.kept - kept)))
+        chunk.entries.append(
+            (found.where, RowEntry(row_key(content), short_hash(extent), part, chunk.stats.kept - kept))
+        )
 
     def _extent(self, content: Content) -> bytes:
         """Which of a row has labels, unless it is truncated."""
@@ -198,24 +200,24 @@ class Tokeniser:
         trained = [number for number, index in enumerate(replies) if index not in content.untrained]
         return str({"all": "all", "replies": trained, "last_reply": trained[-1:]}[self._data.train_on]).encode()
 
-    def _examples(self, content: Side | Pair, tally: Tally, notes: set[str]) -> list[Example]:
+    def _examples(self, content: Side | Pair, stats: RowStats, notes: set[str]) -> list[Example]:
         if isinstance(content, Pair):
-            return [self._pair(content, tally, notes)]
+            return [self._pair(content, stats, notes)]
         if isinstance(content, Conversation):
             example = self._chat.label(content, notes)
-            tally.end_ids |= self._chat.end_ids
-            tally.too_many_turns |= self._chat.met_too_many_turns
+            stats.end_ids |= self._chat.end_ids
+            stats.too_many_turns |= self._chat.met_too_many_turns
             return [example]
         if isinstance(content, TextBlock):
             examples = self._text.label(content)
-            tally.end_ids |= self._text.end_ids
+            stats.end_ids |= self._text.end_ids
         else:
             examples = [[content]]
         if examples := [example for example in examples if _has_label(example[0])]:
             return examples
         raise NothingToTrain("no token has a label")
 
-    def _pair(self, pair: Pair, tally: Tally, notes: set[str]) -> Example:
+    def _pair(self, pair: Pair, stats: RowStats, notes: set[str]) -> Example:
         chosen, rejected = pair
         if isinstance(chosen, Conversation) and isinstance(rejected, Conversation):
             _check_one_prompt(chosen, rejected)
@@ -223,7 +225,7 @@ class Tokeniser:
             if isinstance(chosen, TextBlock) and isinstance(rejected, TextBlock):
                 sides = self._text.label_pair(chosen, rejected)
             else:
-                sides = [sequence for side in pair for sequence in self._examples(side, tally, notes)[0]]
+                sides = [sequence for side in pair for sequence in self._examples(side, stats, notes)[0]]
         except NothingToTrain as reason:
             raise NothingToTrain(f"a side is empty ({reason})") from None
         if len(sides) > len(pair):
@@ -234,21 +236,21 @@ class Tokeniser:
             raise NothingToTrain("a side is empty")
         return sides
 
-    def _fit(self, example: Example, is_pair: bool, found: Findings, tally: Tally) -> Example:
+    def _fit(self, example: Example, is_pair: bool, found: Findings, stats: RowStats) -> Example:
         """The example itself, or what is left of it."""
         limit = self._data.max_length
         length = max(len(sequence.tokens) for sequence in example)
-        tally.longest = max(tally.longest, length)
+        stats.longest = max(stats.longest, length)
         if length > limit:
-            tally.too_long += 1
-            tally.first_too_long = tally.first_too_long or found.where
+            stats.too_long += 1
+            stats.first_too_long = stats.first_too_long or found.where
             cut = [TokenSequence(tokens[:limit], labels[:limit]) for tokens, labels in example]
             example = list(filter(_has_label, cut)) if self._data.overflow == "truncate" else []
             if is_pair and example and (len(example) == 1 or _are_identical(example)):
                 effect = "leaves a side empty" if len(example) == 1 else "makes the sides identical"
                 found.notes.add(f"dropped, as truncation {effect}.")
                 example = []
-            tally.dropped_as_too_long += not example
+            stats.dropped_as_too_long += not example
         return example
 
 

@@ -47,8 +47,7 @@ class Region(NamedTuple):
 
     def load(self, weights: Weights, name: str) -> Tensor:
         """This region of a parameter's first value."""
-        saved = getattr(weights, "trained", {})  # a twin stands in for weights, and has no checkpoint
-        return self.read(saved, name) if name in saved else self.of(weights.get(name, self.shape))
+        return self.read(weights.trained, name) if name in weights.trained else self.of(weights.get(name, self.shape))
 
 
 def local(tensor: Tensor) -> Tensor:

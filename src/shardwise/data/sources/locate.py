@@ -21,8 +21,6 @@ from shardwise.data.sources.request import Request, requests
 from shardwise.data.sources.text_files import is_other_unicode
 from shardwise.errors import UserError, suggest
 
-__all__ = ["Located", "Request", "files_on_disk", "locate_on_disk", "requests"]
-
 _NOT_DATA = re.compile(r"(readme|licen[sc]e|dataset_infos?|dataset_dict|state)(\.\w+)?", re.IGNORECASE)
 
 

@@ -17,7 +17,7 @@ from shardwise.data.store import Places, TokenSequence
 WHOLE, HEAD, TAIL = range(3)
 
 
-class Entry(NamedTuple):
+class RowEntry(NamedTuple):
     """A row that has something to train: one example, several if it is raw text, none if it was too long."""
 
     key: int  # the same for every copy of the row
@@ -26,19 +26,19 @@ class Entry(NamedTuple):
     examples: int
 
 
-class Ledger:
+class RowIndex:
     """The entries of all rows, in flat arrays."""
 
     def __init__(self) -> None:
         self.places = Places()
         self._entries = array("q")
 
-    def add(self, where: str, entry: Entry) -> None:
+    def add(self, where: str, entry: RowEntry) -> None:
         self.places.add(where)
         self._entries.extend(entry)
 
     def column(self, name: str) -> NDArray[np.int64]:
-        return np.frombuffer(self._entries, np.int64)[Entry._fields.index(name) :: len(Entry._fields)]
+        return np.frombuffer(self._entries, np.int64)[RowEntry._fields.index(name) :: len(RowEntry._fields)]
 
     def rows(self, examples: NDArray[np.int64]) -> NDArray[np.int64]:
         return np.searchsorted(np.cumsum(self.column("examples")), examples, side="right")
@@ -52,7 +52,7 @@ class Ledger:
 def rows_digest(shares: Sequence[tuple[object, NDArray[np.int64]]]) -> str:
     """Of the rows that some examples come from, in any order, and of how often each is among them.
 
-    `shares` has those of some ledgers, each with a name. One may come several times.
+    `shares` has those of some row indexes, each with a name. One may come several times.
     """
     names = {name: number for number, (name, _) in enumerate(shares)}
     found = np.concatenate([np.insert(table, 0, names[name], axis=1) for name, table in shares])
