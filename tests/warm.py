@@ -126,10 +126,13 @@ def _serve(folder):
     import importlib
     import weakref
     from pathlib import Path
+    from unittest.mock import patch
 
     gc.disable()
     for module in _PRELOADED.split():
         importlib.import_module(module)
+    with patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):  # as in a rank, or bitsandbytes asks for a kernel
+        importlib.import_module("peft.tuners.lora.bnb")
     admit_each_model_once()
     for finalizer in weakref.finalize._registry:  # or each process would unregister torch's operators as it ends
         finalizer.atexit = False

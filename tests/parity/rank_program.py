@@ -223,6 +223,7 @@ def reuse_process_groups():
 
 def main(root, launch):
     gc.set_threshold(100_000)
+    sys.modules["mlflow"] = None  # DeepSpeed would import it, which takes five times as long as DeepSpeed
     count_savings(setattr)
     reuse_process_groups()
     loss_scale.GROWTH_UPDATES, engine_base.FIRST_SCALE = GROWTH_UPDATES, FIRST_SCALE
