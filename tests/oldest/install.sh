@@ -12,6 +12,8 @@ torch)
     # Each release of torch has its own idea of setuptools.
     "$target/bin/pip" install --quiet --no-compile --constraint <(grep -Ev '^(torch|setuptools)==' constraints.txt) \
         "torch==$3" 'setuptools>=77'
+    # Compiles the modules that are used once, and not in every test process. It warns that numpy is not linked yet.
+    "$target/bin/python" -W ignore -c 'import torch._inductor.compile_fx, torch.distributed.fsdp'
     ;;
 link)
     source=$(realpath "$3")
