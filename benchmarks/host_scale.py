@@ -103,7 +103,7 @@ def rank_0(folder, data, objective, replicas, examples, peers):
     def sequence_losses(batches):
         return np.linspace(100, 200, batches[0].step_sequences)
 
-    def train_step(batches, divisor, lr, meanwhile):
+    def train_step(batches, divisor, lr, meanwhile, check_objective):
         losses = sequence_losses(batches)
         for batch in batches:
             if batch.late_weights and batch.label_weights.any():

@@ -87,13 +87,15 @@ def test_an_own_objective_on_single_replies_needs_no_reference(base, tmp_path):
     assert (result.loss, result.measures) == (pytest.approx((first - second) / 2, abs=1e-6), {})
 
 
-def test_an_own_objective_that_fails_later_changes_nothing(base, tmp_path, caplog):
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_an_own_objective_that_fails_later_changes_nothing(base, tmp_path, caplog, precision):
     (tmp_path / "own.py").write_text("def f(example):\n    return -example.logprobs[0] * example.row['w']")
     rows = pair_rows(3)
     del rows[2]["w"]
-    trainer = trainer_of(base, save_rows(tmp_path / "rows.jsonl", rows), f"objective={tmp_path}/own.py:f")
+    settings = f"objective={tmp_path}/own.py:f", f"compute.precision={precision}"
+    trainer = trainer_of(base, save_rows(tmp_path / "rows.jsonl", rows), *settings)
     before = trainer.losses([0], trainer.data.train.__getitem__)
-    with pytest.raises(NotFiniteError, match=r"run.skip_steps=1"):
+    with pytest.raises(NotFiniteError, match=r"^The objective fails.*run.skip_steps=1"):
         trainer.step(1)
     assert "rows.jsonl, line 3: KeyError: 'w', in its line 2" in caplog.text
     assert trainer.losses([0], trainer.data.train.__getitem__).tolist() == before.tolist()

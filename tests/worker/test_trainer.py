@@ -16,7 +16,7 @@ def test_the_next_step_is_packed_while_this_one_runs(tmp_path, monkeypatch):
     settings = "train.batch_size=1 train.shuffle=false run.skip_steps=3"
     events = []
 
-    def train_step(batches, divisor, lr, meanwhile):
+    def train_step(batches, divisor, lr, meanwhile, check_objective):
         events.append(f"begin {batches[0].tokens[0]}")
         meanwhile()
         events.append("end")

@@ -46,12 +46,18 @@ class Engine(ABC):
         self._updates = 0
 
     def train_step(
-        self, batches: Sequence[MicroBatch], divisor: float, lr: float, meanwhile: Callable[[], None] = lambda: None
+        self,
+        batches: Sequence[MicroBatch],
+        divisor: float,
+        lr: float,
+        meanwhile: Callable[[], None] = lambda: None,
+        check_objective: Callable[[NDArray[np.float64]], None] = lambda _: None,
     ) -> tuple[NDArray[np.float64], float]:
         """Learns from all replicas' weighted losses over `divisor`. Returns `sequence_losses`, and the unclipped norm.
 
         `meanwhile` is called when the passes are queued, and the host would only wait for the device.
         A step that overflows fp16 is repeated at half the loss scale. All ranks see one norm, and so repeat together.
+        Before that, `check_objective` gets the losses, and raises if the gradients' fault is its own.
         """
         self.model.train()
         is_scaled, gpus = self.loss_scale is not None, [self.ranks.device] * (self.ranks.device.type == "cuda")
@@ -68,6 +74,7 @@ class Engine(ABC):
             if math.isfinite(norm := self.update(lr, scale)):
                 self.loss_scale, self._updates = scale if is_scaled else None, self._updates + 1
                 return total, norm
+            check_objective(total)
         raise self._not_finite(f"The gradient norm is {norm}")
 
     @torch.no_grad()

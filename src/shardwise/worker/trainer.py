@@ -6,6 +6,7 @@ import time
 import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import astuple, dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ from shardwise.engines.base import Engine, NotFiniteError
 from shardwise.errors import RunError
 from shardwise.model.compare import TOLERANCES
 from shardwise.objectives import create_objective
-from shardwise.objectives.base import Measure, Step, measure
+from shardwise.objectives.base import Measure, Step, Weighing, measure
 from shardwise.planner.flops import Work, group_work
 from shardwise.planner.limits import keeps_examples_together
 
@@ -94,7 +95,9 @@ class Trainer:
         torch.manual_seed(zlib.crc32(f"{self.config.train.seed}/{step}/{self.engine.dropout_stream}".encode()))
         lr = learning_rate(self.config.optim, step, self.steps.total)
         try:
-            losses, norm = self.engine.train_step(batches, examples.labels or 1, lr, lambda: self._pack_ahead(step))
+            losses, norm = self.engine.train_step(
+                batches, examples.labels or 1, lr, partial(self._pack_ahead, step), partial(_check_objective, weighing)
+            )
         except NotFiniteError as error:
             raise NotFiniteError(f"{error} at step {step}. {self._way_past(step)}") from None
         measures = {name: each.mean() for name, each in weighing.measures(losses).items()}
@@ -186,6 +189,12 @@ class Trainer:
             f"To go on past it, repeat the command with {setting} added. "
             "If the next step fails too, look for broken weights, or start again with a lower optim.lr."
         )
+
+
+def _check_objective(weighing: Weighing, losses: Values) -> None:
+    """Each rank tries all of the step's examples, so that all raise if one has failed. No loss scale would help."""
+    if callable(weights := weighing.weights) and not np.isfinite(weights(np.arange(len(losses)), losses)).all():
+        raise NotFiniteError("The objective fails, or its gradient is not finite,")
 
 
 class _ForwardTimer:
