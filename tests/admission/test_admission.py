@@ -113,6 +113,27 @@ def test_a_run_whose_packing_fails_on_the_real_weights_goes_on_one_sequence_at_a
     assert_steps(trainer, reference.train(trainer.config, ROWS, ROWS)["steps"])
 
 
+def test_a_packing_check_that_has_passed_is_made_again_only_when_something_changes(tmp_path):
+    base = save_model(tmp_path / "base")
+    trainer = trainer_of(base, tmp_path, Ranks(0, 1, torch.device("cpu"), None))
+    engine, layout, passes = trainer.engine, trainer.engine.layout, []
+    engine.model.register_forward_hook(lambda *_: passes.append(1))
+
+    def is_checked():
+        passes.clear()
+        check_packing(engine, trainer.data.train, base)
+        return bool(passes)
+
+    assert [is_checked(), is_checked()] == [True, False]
+    (base / "model.safetensors").touch()
+    assert [is_checked(), is_checked()] == [True, False]
+    engine.model.fast_paths.add("another")
+    engine.model.kernel = lambda *args: 2 * plain_kernel(*args)
+    for _ in range(2):  # a failure is not remembered
+        engine.layout, engine.model.is_packed = layout, True
+        assert (is_checked(), engine.model.is_packed) == (True, False)
+
+
 @pytest.mark.parametrize(
     ("model", "targets", "expected"),
     [

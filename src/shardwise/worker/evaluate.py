@@ -4,16 +4,19 @@ import os
 import sys
 from pathlib import Path
 
-from shardwise.config.validate import read_config
-from shardwise.evaluation.order import Order
-from shardwise.evaluation.scorer import Scorer
-from shardwise.report import write_report
-from shardwise.run.folder import RunFolder
-from shardwise.run.launch_notes import LaunchNotes
-from shardwise.run.lifecycle import Exit, Reason
-from shardwise.worker.connect import connect
-from shardwise.worker.lifeline import Lifeline
-from shardwise.worker.main import report_failure, set_up_logging
+from shardwise.worker.imports import without_garbage_collection
+
+with without_garbage_collection():
+    from shardwise.config.validate import read_config
+    from shardwise.evaluation.order import Order
+    from shardwise.evaluation.scorer import Scorer
+    from shardwise.report import write_report
+    from shardwise.run.folder import RunFolder
+    from shardwise.run.launch_notes import LaunchNotes
+    from shardwise.run.lifecycle import Exit, Reason
+    from shardwise.worker.connect import connect
+    from shardwise.worker.lifeline import Lifeline
+    from shardwise.worker.main import report_failure, set_up_logging
 
 
 def main(folder: Path) -> int:

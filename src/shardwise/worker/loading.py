@@ -52,7 +52,7 @@ def load_trainer(
         engine.restore_optimizer({kind: read_state(checkpoint, kind) for kind in MOMENTS}, updates)
         manifest = checkpoint.manifest()
         engine.restore_loss_scale(manifest.loss_scale if manifest else None, updates)
-    check_packing(engine, data.train)
+    check_packing(engine, data.train, None if checkpoint or config.model.adapter else base)
     trainer = Trainer(engine, data)
     if engine.layout.compiled:
         compile_if_it_agrees(engine, trainer.first_micro_batch(checkpoint.step + 1 if checkpoint else 1), folder)

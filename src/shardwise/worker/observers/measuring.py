@@ -32,8 +32,9 @@ _LOG_EVERY_SECONDS = 2
 class Measuring(Observer):
     def __init__(self, worker: Worker, trainer: Trainer) -> None:
         self._worker, self._blueprint, self._total_steps = worker, trainer.engine.blueprint, trainer.steps.total
-        stated = peak_flops(worker.config.hardware, self._blueprint.layout.precision)
-        self._peak_flops = stated or measured_peak(worker.ranks.device, self._blueprint.compute_dtype)
+        if worker.ranks.is_main:
+            stated = peak_flops(worker.config.hardware, self._blueprint.layout.precision)
+            self._peak_flops = stated or measured_peak(worker.ranks.device, self._blueprint.compute_dtype)
         self._recent: deque[Line] = deque(maxlen=200)
         self._logged_at = float("-inf")
         self.between_steps: dict[str, float] = defaultdict(float)  # seconds since the last line, by field
