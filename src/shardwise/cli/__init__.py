@@ -5,6 +5,7 @@ import gc
 import io
 import logging
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated
 
@@ -30,11 +31,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (train, submit, sweep, plan, data, status):
-    app.command()(command)
-app.command("list")(list_runs)
-for command in (logs, stop, evaluate, report, export, chat, recipes, doctor):
-    app.command()(command)
+_COMMANDS: list[Callable[..., None]] = [train, submit, sweep, plan, data, status, list_runs, logs, stop]
+_COMMANDS += [evaluate, report, export, chat, recipes, doctor]
+for command in _COMMANDS:
+    app.command("list" if command is list_runs else None)(command)
 app.command(cls=LaunchCommand)(launch)
 app.command("import")(import_config)
 
