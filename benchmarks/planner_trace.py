@@ -166,8 +166,8 @@ def _batches(config, shape, tokens=None):
 
 def _fast_paths(config):
     asked = {name for name in ("fused_loss", "fused_optimizer", "offload_activations") if getattr(config.compute, name)}
-    on_gpu = () if config.hardware.is_cpu else ("flash_attention", "fused_head_gradient")
-    return {*FUSED, "fused_dequantise", *asked, *on_gpu}
+    kernels = ("cascade_attention",) if config.hardware.is_cpu else ("flash_attention", "fused_head_gradient")
+    return {*FUSED, "fused_dequantise", *asked, *kernels}
 
 
 def traced_peak(config, shape, tokens):

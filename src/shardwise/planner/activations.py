@@ -116,6 +116,7 @@ def _attention_bytes(placement: Placement, expansion: float) -> float:
     whole = layer.hidden * _input_bytes(placement, placement.projections("attention", ending=False))
     has_flash = placement.has_flash_attention and layer.head_dim in FLASH_HEAD_SIZES
 
+    expansion = 1 if placement.has_cascade_attention else expansion
     queries_and_output, keys_and_values = 2 * layer.query_width, 2 * layer.key_width * expansion
     if not has_flash and not placement.on_cpu:  # that kernel wants a key head for each query head
         keys_and_values = 2 * layer.query_width * expansion
@@ -124,7 +125,7 @@ def _attention_bytes(placement: Placement, expansion: float) -> float:
     if layer.qk_norm:
         split += (layer.query_width + layer.key_width) * norm_bytes(placement)
     # A single kernel's output is the next product's input. Otherwise it is copied on the way.
-    is_single_kernel = has_flash or layout.compiled
+    is_single_kernel = has_flash or placement.has_cascade_attention or layout.compiled
     if not is_single_kernel or layout.context > 1 or placement.method.dropout:
         split += layer.query_width * _input_bytes(placement, placement.projections("attention", ending=True))
     return whole + split / placement.attention_split

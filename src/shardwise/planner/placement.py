@@ -77,6 +77,13 @@ class Placement:
         """On cards too old for FlashAttention. It serves the same layers, and keeps the same tensors."""
         return self.has_flash_attention and self.hardware.bf16 is False
 
+    @cached_property
+    def has_cascade_attention(self) -> bool:
+        """A CPU's kernel, which copies no shared keys. Where only some layers have a window, none is counted on."""
+        model = self.model
+        is_plain = not (self.layer.has_cap_or_sinks or model.dropout or any(kind.window for kind in model.kinds))
+        return self.on_cpu and model.packing != "single" and is_plain
+
     @property
     def has_eager_attention(self) -> bool:
         """The stock model's, which writes out all scores."""
