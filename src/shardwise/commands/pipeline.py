@@ -116,6 +116,7 @@ class Pipeline:
         self._architecture = cache(model_architecture)
         self._inputs: dict[Hashable, Inputs] = {}
         self._weights: dict[Hashable, Inputs] = {}
+        self._files: dict[Hashable, dict[str, str]] = {}
         self._questions: dict[Hashable, Questions | None] = {}
 
     def prepare(self, asked: Config, *, tokenise: bool = True) -> PreparedRun:
@@ -141,7 +142,7 @@ class Pipeline:
                 check_devices(pinned, only_warn=self.dry_run or finished)
             resolved = self.plan(pinned, inputs)
         planned_for, inputs = inputs.architecture, self._with_weights(pinned, begun, inputs)
-        inputs = replace(inputs, fingerprints=inputs.fingerprints | file_fingerprints(pinned))
+        inputs = replace(inputs, fingerprints=inputs.fingerprints | self._file_fingerprints(pinned))
         if inputs.architecture != planned_for:  # a preset's files, or its tie, show only once it is downloaded
             with unrunnable():
                 resolved = self.plan(pinned, inputs)
@@ -208,6 +209,11 @@ class Pipeline:
         if key not in self._inputs:
             self._inputs[key] = read_inputs(config, begun, self._first_release)
         return self._inputs[key]
+
+    def _file_fingerprints(self, config: Config) -> dict[str, str]:
+        if (key := (config.model.adapter, config.objective.file)) not in self._files:
+            self._files[key] = file_fingerprints(config)
+        return self._files[key]
 
     def _with_weights(self, config: Config, begun: RunState | None, inputs: Inputs) -> Inputs:
         key = config.tokens_key, config.method, bool(begun), tuple(inputs.fingerprints.items())
