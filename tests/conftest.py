@@ -5,7 +5,6 @@ import signal
 import sys
 import tempfile
 from functools import partial
-from pathlib import Path
 
 import pytest
 
@@ -76,9 +75,7 @@ def pytest_runtest_makereport(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
-    os.environ["SHARDWISE_CACHE"] = str(cache := tmp_path_factory.mktemp("cache"))
-    (shared := Path(os.environ[warm.SHARED_CACHE], "models").absolute()).mkdir(parents=True, exist_ok=True)
-    (cache / "models").symlink_to(shared)
+    os.environ["SHARDWISE_CACHE"] = warm.cache_that_knows_models(tmp_path_factory.mktemp("cache"))
 
 
 class _WarmSys:

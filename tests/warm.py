@@ -73,8 +73,18 @@ def real_process(process):
     return psutil.Process(int(note.read_text())) if note.exists() else process
 
 
+def cache_that_knows_models(folder):
+    """A value for SHARDWISE_CACHE that is empty but for what any test has found out about a model."""
+    from pathlib import Path
+
+    (shared := Path(os.environ[SHARED_CACHE], "models").absolute()).mkdir(parents=True, exist_ok=True)
+    folder.mkdir(exist_ok=True)
+    (folder / "models").symlink_to(shared)
+    return str(folder)
+
+
 def admit_each_model_once():
-    """That takes seconds. A test with an empty cache still misses it, and then gets what an earlier admission found."""
+    """That takes over a second. A test with an empty cache still misses, and gets what an earlier admission found."""
     from pathlib import Path
     from unittest.mock import patch
 

@@ -7,6 +7,7 @@ import pytest
 
 from shardwise.run.metrics import read_metrics, step_lines
 from tests.tiny import save_model, save_rows, token_rows
+from tests.warm import cache_that_knows_models
 
 STEPS = 60
 
@@ -20,7 +21,7 @@ def recipe(tmp_path_factory):
     settings = {"model": "./model", "data.path": "rows.jsonl", "data.max_length": 64, "train.steps": STEPS}
     (folder / "tiny.yaml").write_text(json.dumps(settings | {"optim.lr": 1e-3, "hardware": "cpu"}))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SHARDWISE_CACHE", str(folder / "cache"))
+        patch.setenv("SHARDWISE_CACHE", cache_that_knows_models(folder / "cache"))
         patch.setenv("OMP_NUM_THREADS", "1")
         patch.chdir(folder)
         yield str(folder / "tiny.yaml")
