@@ -17,8 +17,9 @@ def test_a_path_is_short_only_where_a_command_would_read_it_alike(tmp_path, monk
 def test_status_shows_a_finished_runs_scores(tmp_path, capsys):
     score = Score(name="loss", set=None, count=2, base=Estimate(3.0), tuned=Estimate(1.25), change=Estimate(-1.75))
     scored = Comparison(step=8, sets=["test.jsonl"], scores=[score])
-    print_status(RunStatus(dir=tmp_path, state="finished", comparisons=[scored]))
-    assert "1.2500" in capsys.readouterr().out.partition("Scores on test.jsonl:")[2]
+    print_status(RunStatus(dir=tmp_path, state="finished", comparisons=[scored, scored]))
+    printed = capsys.readouterr().out.partition("Scores on test.jsonl:")[2]
+    assert (printed.count("1.2500"), printed.count("95% intervals")) == (2, 1)
 
 
 def test_list_tells_a_cut_trial_from_a_stopped_run(tmp_path, capsys):

@@ -106,7 +106,7 @@ def test_a_stopped_evaluation_of_a_model_too_large_for_its_devices_goes_on(unsco
     with started(command_line("evaluate", unscored, *settings, "cluster.env.SLOW_MATMUL=0")) as command:
         progress = wait_until(lambda: next(unscored.glob("evaluations/*/base/progress.jsonl"), None))
         command.send_signal(signal.SIGINT)
-        assert "The same command goes on" in command.communicate(timeout=60)[0]
+        assert "The same command resumes" in command.communicate(timeout=60)[0]
     before = progress.read_text()
     output = shardwise("evaluate", unscored, *settings)
     assert "2 of the model's 2 layers have no room" in output

@@ -73,7 +73,7 @@ def test_a_stopped_sweep_goes_on_and_a_cut_trial_can_too(recipe, tmp_path):
         *[("3e-3", "finished", 12), ("1e-4", "cut", 6), ("1e-5", "cut", 3), ("1e-6", "cut", 3)]
     ]
     assert "cut" in Page(folder / "report.html").texts
-    assert "by its sweep's halving, at step 6" in shardwise("status", trials[1].dir)
+    assert "by halving, at step 6" in shardwise("status", trials[1].dir)
     launches = [len(status(each.dir).launches) for each in trials]
     shardwise(*words)
     assert [len(status(each.dir).launches) for each in trials] == launches

@@ -61,7 +61,9 @@ def print_status(result: "RunStatus") -> None:
 def _print_comparisons(result: "RunStatus") -> None:
     for comparison in result.comparisons:
         out.print(f"\nScores on {', '.join(comparison.sets)}:")
-        print_comparison(comparison)
+        _print_scores(comparison)
+    if result.comparisons:
+        _print_notes(result.comparisons)
 
 
 def print_runs(runs: list["RunStatus"], folder: Path) -> None:
@@ -95,12 +97,21 @@ def _resuming_command(trial: "RunStatus | TrialStatus") -> str:
 
 
 def print_comparison(comparison: "Comparison") -> None:
+    _print_scores(comparison)
+    _print_notes([comparison])
+
+
+def _print_scores(comparison: "Comparison") -> None:
     heading, *rows = comparison.table()
     print_table([[Text(cell, "bold") for cell in heading], *rows], right_aligned=[1])
-    for note in ("In brackets: 95% intervals.", *comparison.notes):
-        out.print(note, style="dim")
     if comparison.predictions:
         out.print(f"Every answer is in {shown(comparison.predictions)}, and in the .csv beside it.")
+
+
+def _print_notes(comparisons: list["Comparison"]) -> None:
+    notes = dict.fromkeys(note for comparison in comparisons for note in comparison.notes)
+    for note in ("In brackets: 95% intervals.", *notes):
+        out.print(note, style="dim")
 
 
 def _describe_job(result: "RunStatus") -> str | None:
