@@ -31,6 +31,8 @@ class Chat:
         if base:
             check_start(folder, config)
 
+        # peft imports bitsandbytes, which on some CPUs warns that it has no optional kernel from the Hub.
+        logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
         import transformers
 
         from shardwise.model.generate import TextGenerator
