@@ -24,6 +24,14 @@ def test_none_and_all_right_are_not_taken_for_certain():
     assert share_of(np.ones(10)) == (1, (pytest.approx(0.7225, abs=1e-4), 1))
 
 
+def test_an_accuracy_with_ties_and_weights_is_never_certain():
+    weights = np.tile([1.0, 5.0], 30)
+    assert 0.92 < coverage(lambda random: share_of(1.0 * (random.rand(60) < 0.7), weights), 0.7) < 0.98
+    score = _score("reward_accuracy", None, [0.5 * weights, weights], weights, is_share=True)
+    assert (score.base.mean, score.tuned.mean, score.change.mean) == (0.5, 1, 0.5)
+    assert score.tuned.interval[0] < share_of(np.ones(60)).interval[0] < 0.95 and score.change.interval[0] < 0.45
+
+
 @pytest.mark.parametrize("gain", [0, 0.2])
 def test_a_change_on_the_same_examples(gain):
     def estimate(random):

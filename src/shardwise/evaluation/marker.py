@@ -43,7 +43,7 @@ class Marker:
         for key, (name, at) in product(measured[0], [(None, list(range(len(store)))), *store.sets().items()]):
             if at := [index for index in at if measured[0][key].sizes[index]]:
                 values = [each[key].values[at] for each in measured]
-                result.scores.append(_score(key, name, values, measured[0][key].sizes[at], is_share=False))
+                result.scores.append(_score(key, name, values, measured[0][key].sizes[at], is_share=key == REWARDS[0]))
         if self._metric:
             marks = [self._marked(subject) for subject in subjects]
             is_share = bool(np.isin(marks, (0, 1)).all())
@@ -103,12 +103,15 @@ class Marker:
 
 def _score(name: str, set_name: str | None, values: list[Values], sizes: Values, is_share: bool) -> Score:
     """`values` are the base model's, and then the tuned one's if there is one."""
-    is_accuracy = name == REWARDS[0]  # a share too, though a tie counts as a half
-    is_plain_loss = name == "loss" and np.min(values) >= 0  # a user's own may be negative
-    limits = (0, 1) if is_accuracy else (0, math.inf) if is_plain_loss else ()
-    base, *tuned = (share_of(each) if is_share else mean_of(each, sizes, *limits) for each in values)
-    score = Score(name=name, set=set_name, count=len(sizes), is_share=is_share or is_accuracy, base=base)
-    if tuned:
-        score.tuned = tuned[0]
-        score.change = change_in_share(*values) if is_share else mean_of(values[1] - values[0], sizes)
+    if is_share:
+        shares = [each / sizes for each in values]
+        estimates = [share_of(each, sizes) for each in shares]
+        change = change_in_share(shares[0], shares[-1], sizes)
+    else:
+        least = 0 if name == "loss" and np.min(values) >= 0 else -math.inf  # a user's own loss may be negative
+        estimates = [mean_of(each, sizes, least) for each in values]
+        change = mean_of(values[-1] - values[0], sizes)
+    score = Score(name=name, set=set_name, count=len(sizes), is_share=is_share, base=estimates[0])
+    if len(values) > 1:
+        score.tuned, score.change = estimates[1], change
     return score
