@@ -71,7 +71,7 @@ def test_an_unknown_tensor_style_is_refused(tmp_path):
     ]
     with pytest.raises(UserError, match=r"parallel.tensor=2 does not work.*style diagonal \(for mlp.up_proj\)"):
         plan(None, [*settings, "parallel.tensor=2"])
-    assert "with shared prefixes" in " ".join(plan(None, [*settings, "parallel.context=2"]).assumptions)
+    assert "shared prefixes are computed once" in " ".join(plan(None, [*settings, "parallel.context=2"]).assumptions)
 
 
 def test_auto_offers_only_the_axes_that_have_passed():
