@@ -26,7 +26,7 @@ def submit(script, run, *settings):
     return status(run).job_id
 
 
-def test_zero3_on_two_nodes(sandbox):
+def test_zero3_on_two_nodes(sandbox, warm_jobs):
     submit(TRAINS, "run", *ZERO3, "cluster.nodes=2")
     sandbox.wait_until_empty()
     assert status("run").state == "finished", logs("run")

@@ -28,6 +28,12 @@ def recipe(tmp_path_factory):
 
 
 @pytest.fixture
+def warm_jobs(sandbox, monkeypatch):
+    """For a test in which SLURM signals no step. Not only the ranks are forked, but all that `shardwise` starts."""
+    monkeypatch.delenv("PYTHON_EXEC")
+
+
+@pytest.fixture
 def no_slurm(monkeypatch, tmp_path):
     """A machine without SLURM's commands."""
     monkeypatch.setenv("PATH", str(tmp_path / "nothing"))

@@ -12,7 +12,7 @@ from tests.launchers.project import logs, losses
 from tests.launchers.sandbox import running_sandbox
 from tests.processes import WITH_FAULTS, command_line, shardwise, started, wait_until
 
-pytestmark = [pytest.mark.system, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.system, pytest.mark.timeout(1800), pytest.mark.usefixtures("warm_jobs")]
 
 SCRIPT = "import os, sys; open(sys.argv[2], 'w').write(str(os.path.isdir(sys.argv[1])))"
 

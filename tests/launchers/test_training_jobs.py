@@ -35,7 +35,9 @@ def empty_queue(sandbox):
 
 @pytest.fixture(scope="module")
 def curve(recipe):
-    shardwise("train", recipe, "run.dir=reference")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("PYTHON_EXEC", raising=False)  # as in `warm_jobs`
+        shardwise("train", recipe, "run.dir=reference")
     return losses("reference")
 
 
@@ -80,6 +82,7 @@ def assert_on_curve(sandbox, run, curve, state="finished"):
         "strategy=fsdp_hybrid_shard cluster.devices=2 parallel.pipeline=2",
     ],
 )
+@pytest.mark.usefixtures("warm_jobs")
 def test_two_nodes_match_one_process(sandbox, submit, run, curve, layout):
     job = submit(run, "cluster.nodes=2", f"run.stop_after={FEW}", *layout.split())
     assert_on_curve(sandbox, run, curve[:FEW], "stopped")
@@ -166,6 +169,7 @@ def test_train_uses_the_allocation_that_it_is_in(sandbox, recipe, run, curve):
     assert status(run).launches[0].layout["cluster.nodes"] == 2
 
 
+@pytest.mark.usefixtures("warm_jobs")
 def test_array_is_ranked_and_only_the_failed_trial_runs_again(sandbox, recipe, run):
     settings = [recipe, f"run.dir={run}", WITH_FAULTS, "train.steps=8", "data.eval_fraction=0.2", "sweep.parallel=2"]
     settings += ["optim.lr=1e-5,1e-2", "train.batch_size=4,8"]
@@ -188,6 +192,7 @@ def test_array_is_ranked_and_only_the_failed_trial_runs_again(sandbox, recipe, r
     assert [len(status(trial.dir).launches) for trial in trials] == [1 + (trial.dir == broken) for trial in trials]
 
 
+@pytest.mark.usefixtures("warm_jobs")
 def test_halving_goes_from_rung_to_rung_in_the_queue_and_its_best_is_scored_there(sandbox, recipe, run, curve):
     settings = [recipe, f"run.dir={run}", "data.eval_path=rows.jsonl", "optim.lr=1e-6,1e-5,1e-3", "sweep.halving=3"]
     assert "waits for them" in shardwise("sweep", "--submit", *settings)
