@@ -34,9 +34,9 @@ collect_ignore = ["oldest"]  # `make test-oldest` names its file, in an environm
 LONGEST_GROUPS = """
     test_training_jobs 2-ranks-compiled 2-ranks-families 2-ranks-objectives test_families test_scheduler
     test_doctor_training 2-ranks test_real_model test_trace
-    test_memory 4-ranks test_compiling test_chains test_site_jobs test_continuing test_script_jobs test_evaluate
-    test_architecture test_stages test_launching test_stopping test_recipes test_launches test_sweeps 3-ranks 8-ranks
-    test_network test_halving
+    test_memory 4-ranks test_compiling test_tutorial test_chains test_site_jobs test_continuing test_script_jobs
+    test_evaluate test_architecture test_stages test_launching test_stopping test_recipes test_launches test_sweeps
+    3-ranks 8-ranks test_network test_halving
 """.split()  # noqa: SIM905
 
 

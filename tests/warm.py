@@ -18,6 +18,7 @@ import sys
 _FOLDER = "SHARDWISE_TEST_WARM"
 SHARED_CACHE = "SHARDWISE_TEST_CACHE"  # has what is known of models, for all workers; .ci/run has one for all targets
 _READ_ON_IMPORT = ("HF_", "XDG_", "HOME", "PYTHONPATH", "PYTHON_EXEC")
+_OFFLINE = "HF_HUB_OFFLINE"  # each forked process reads this one anew
 _PRELOADED = """
     torch._dynamo torch._inductor.compile_fx torch.distributed.run torch.distributed.fsdp torch.distributed.tensor
     transformers.models.auto.modeling_auto transformers.models.auto.tokenization_auto accelerate.commands.accelerate_cli
@@ -106,7 +107,7 @@ def admit_each_model_once():
 
 
 def _sensitive(env):
-    return repr(sorted((name, value) for name, value in env.items() if name.startswith(_READ_ON_IMPORT)))
+    return repr(sorted((name, env[name]) for name in env if name.startswith(_READ_ON_IMPORT) and name != _OFFLINE))
 
 
 def stand_in(folder):
@@ -214,6 +215,8 @@ def _become(request, descriptors, client, executable):
         os.close(descriptor)
     os.environ.clear()
     os.environ.update(request["env"])
+    hub = sys.modules["huggingface_hub.constants"]
+    hub.HF_HUB_OFFLINE = os.environ.get(_OFFLINE, "").upper() in hub.ENV_VARS_TRUE_VALUES
     os.getppid = lambda: request["parent"]
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.stdout.reconfigure(line_buffering=True)

@@ -45,7 +45,7 @@ def findings(*arguments, **options):
 
 def test_absent_optional_parts_fail_only_for_settings_that_need_them(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
-    statuses = {finding["topic"]: finding["status"] for finding in findings()}
+    statuses = {finding["topic"]: finding["status"] for finding in findings(cold=True)}
     assert [statuses[topic] for topic in ("compiler", "libaio", "Hub", "SLURM")] == ["absent"] * 4
     assert {"torch", "GPU", "bf16", "fast attention", "ninja", "build locks", "shared memory", "runs"} < set(statuses)
 
@@ -142,7 +142,7 @@ def test_the_plan_follows_the_measured_sheet(tmp_path):
 
 
 @pytest.mark.slow
-def test_measuring_this_machine(tmp_path, monkeypatch):
+def test_measuring_this_machine(tmp_path, warm_launches):
     """In process, so that no cluster is asked."""
     from shardwise.doctor.measure import measure_nodes
 
@@ -156,7 +156,7 @@ def test_measuring_this_machine(tmp_path, monkeypatch):
 
 
 @pytest.mark.system
-def test_the_job_measures_the_nodes_and_names_the_slow_one(sandbox):
+def test_the_job_measures_the_nodes_and_names_the_slow_one(sandbox, warm_jobs):
     hobbled = (
         WITH_FAULTS,
         "cluster.env.SLOW_MATMUL=1",
