@@ -14,6 +14,7 @@ import os
 import statistics
 import sys
 import tempfile
+import warnings
 import weakref
 from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import accumulate
@@ -247,6 +248,7 @@ def error_of(model, settings):
 def main(groups):
     if unknown := set(groups) - set(CASES):
         sys.exit(f"There is no group {', '.join(unknown)}. Choose from {', '.join(CASES)}.")
+    warnings.simplefilter("ignore", FutureWarning)  # DeepSpeed gives one for every collective
     is_off = False
     for group in (name for name in CASES if name in groups):
         errors = [error_of(*case) for case in CASES[group]]
