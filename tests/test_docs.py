@@ -14,13 +14,15 @@ from docs.generate import PAGES
 from shardwise.cli import app
 from shardwise.commands.evaluate import Queued
 from shardwise.config import compose
+from tests import manual
 from tests.processes import REPOSITORY, shardwise
-from tests.tiny import save_model, save_rows
+from tests.tiny import save_rows
 
-DOCS = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+NOT_FOLLOWED = [page.read_text() for page in manual.PAGES if page not in manual.FOLLOWED]
+NOT_FOLLOWED += [manual.halves(guide)[1] for guide in manual.FOLLOWED[1:]]
 COMMAND = re.compile(r"^(?: {4})?(?:\$ )?shardwise ([a-z].*)$", re.MULTILINE)
 COMMANDS = sorted(
-    {line for page in DOCS for line in COMMAND.findall(page.read_text().replace("\\\n", "")) if "[RECIPE]" not in line}
+    {line for text in NOT_FOLLOWED for line in COMMAND.findall(text.replace("\\\n", "")) if "[RECIPE]" not in line}
 )
 
 
@@ -29,7 +31,7 @@ def test_a_generated_page_is_current(name):
     assert (REPOSITORY / "docs" / name).read_text() == PAGES[name](), "run `python -m docs.generate`"
 
 
-@pytest.mark.parametrize("page", DOCS, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: str(page.relative_to(REPOSITORY)))
 def test_links(page):
     for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)(\S+?)\)", page.read_text())):
         linked = page.parent / target if target else page
@@ -39,15 +41,19 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
+@pytest.mark.parametrize("name", ["tutorial_sft", "tutorial_dpo"])
+def test_the_tutorial_shows_its_recipes_as_they_are(name):
+    settings = re.sub(r"^#.*\n", "", (REPOSITORY / "recipes" / f"{name}.yaml").read_text(), flags=re.MULTILINE)
+    assert f"```yaml\n{settings}```" in (manual.DOCS / "tutorial.md").read_text()
+
+
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
     """The files that the examples name, with a tiny model that has the real one's tokenizer, and a finished run."""
-    from transformers import AutoTokenizer
-
     folder = tmp_path_factory.mktemp("docs")
-    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     shape = {"num_attention_heads": 8, "num_key_value_heads": 8, "num_hidden_layers": 4}  # for the degrees shown
-    tokenizer.save_pretrained(save_model(folder / "tiny", vocab_size=len(tokenizer), **shape))
+    tokenizer = manual.save_stand_in(folder / "tiny", **shape)
+    (folder / "my-model").symlink_to("tiny")
     rows = [{"question": f"What is {n} + 1?", "answer": str(n + 1)} for n in range(64)]
     save_rows(folder / "chats.jsonl", rows)
     (folder / "questions.csv").write_text(
@@ -58,13 +64,14 @@ def project(tmp_path_factory):
     (folder / "thinking.jinja").write_text(switches + tokenizer.chat_template)
     (folder / "mine.yaml").write_text("model.chat_template: thinking.jinja\n")
     (folder / "axolotl.yaml").write_text("base_model: ./tiny\ndatasets: [{path: chats.jsonl}]\n")
-    (folder / "site.yaml").write_text("memory_gib: 79\npeak_tflops: 989\ndevices_per_node: 4\n")
+    for sheet in ("site.yaml", "measured.yaml"):
+        (folder / sheet).write_text("memory_gib: 79\npeak_tflops: 989\ndevices_per_node: 4\n")
     save_rows(folder / "test.jsonl", rows[:4])
     scores = {"rejected": "No", "score_chosen": 9, "score_rejected": 2}
     save_rows(folder / "pairs.jsonl", [{"prompt": q, "chosen": a} | scores for q, a in map(dict.values, rows)])
-    for name, page in (("metrics.py", "evaluation.md"), ("losses.py", "preferences.md")):
-        source = re.search(r"```python\n(.*?)```", (REPOSITORY / "docs" / page).read_text(), re.DOTALL)[1]
-        (folder / name).write_text(source)
+    for step in (step for page in manual.PAGES for step in manual.steps(page.read_text())):
+        if isinstance(step, manual.File):
+            step.save(folder)
     settings = ["method=lora", "train.steps=2", "data.eval_fraction=0.1", "hardware=cpu", "run.dir=finished"]
     shardwise("train", "my.yaml", *settings, cwd=folder)
     return folder
@@ -79,7 +86,7 @@ def test_a_command_in_the_docs(project, monkeypatch, line):
     command, *words = ["my.yaml" if word == "RECIPE" else word for word in shlex.split(line, comments=True)]
     starts = [word.removeprefix("model=") for word in words if word.startswith("model=runs/")]
     others = [after for before, after in pairwise(words) if before == "--after"] + ["runs/mine"] * (command == "list")
-    if command in ("status", "logs", "stop", "report", "export", "chat", "evaluate") and words[0].startswith("runs/"):
+    if words and words[0].startswith("runs/"):
         others.append(words[0])
     for run in {*starts, *others}:
         shutil.copytree("finished", run)
