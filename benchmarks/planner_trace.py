@@ -37,7 +37,7 @@ from benchmarks.planner_cases import CASES, DEFAULTS, SHAPES, length
 from benchmarks.synthetic import blueprint_of_shape, preset_shape
 from benchmarks.traffic import FUSED, as_on_cuda, give_fake_memory
 from shardwise.config import compose
-from shardwise.data.packing import micro_batch, pack
+from shardwise.data.packing import micro_batches, pack
 from shardwise.data.store import NO_LABEL, TokenData, TokenSequence, write_store
 from shardwise.engines.base import create_engine
 from shardwise.engines.ranks import Ranks
@@ -162,7 +162,7 @@ def _batches(config, shape, tokens=None):
     examples = range(config.train.batch_size)
     sequences = tokens.train.sequences(examples) if tokens else [TokenSequence(full, full) for _ in examples]
     groups = pack(sequences, config.replicas, config.compute.micro_tokens, share=bool(tokens))[0]
-    return [micro_batch(group, share=bool(tokens)) for group in groups]
+    return micro_batches(groups, bool(tokens), sequences)
 
 
 def _fast_paths(config):

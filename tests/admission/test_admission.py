@@ -14,6 +14,7 @@ from shardwise.commands.base_model import check_weights
 from shardwise.commands.plan import plan
 from shardwise.commands.preflight import check_targets
 from shardwise.config import compose
+from shardwise.data.prepare import prepare
 from shardwise.doctor.training import reference
 from shardwise.engines.ranks import Ranks
 from shardwise.errors import UserError
@@ -242,11 +243,14 @@ def test_a_missing_buffer_or_expert_is_named(tmp_path, kind, name):
         check_weights(config_of(base), base, None)
 
 
-def test_an_example_beyond_a_table_of_positions_is_refused(tmp_path):
+def test_an_example_beyond_a_table_of_positions_is_refused_until_the_advice_is_followed(tmp_path, caplog):
     base, rows = save_family(tmp_path / "base", "gpt2", max_position_embeddings=40), tmp_path / "rows.jsonl"
-    save_rows(rows, [{"input_ids": list(range(50)), "labels": list(range(50))}])
+    save_rows(rows, [{"input_ids": list(range(n)), "labels": list(range(n))} for n in (50, *range(5, 35))])
     output = shardwise("train", f"model={base}", f"data.path={rows}", f"run.dir={tmp_path / 'run'}", expect=2)
     assert "a table of only 40 positions. Set data.max_length=40" in output
+    config = config_of(base, f"data.path={rows}", "data.max_length=40")
+    check_weights(config, base, prepare(config))
+    assert "positions" not in caplog.text
 
 
 @pytest.mark.parametrize(

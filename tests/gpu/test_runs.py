@@ -32,6 +32,7 @@ def test_the_fast_paths_were_chosen(runs, run_name):
     method = settings["method"]
     applies = {
         "flash_attention": not REHEARSAL,
+        "cascade_attention": REHEARSAL,
         "fused_norm": True,
         "fused_adapter": method != "full",
         "fused_dequantise": method == "qlora",

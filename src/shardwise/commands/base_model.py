@@ -42,16 +42,18 @@ def check_weights(config: Config, weights: Path, data: PreparedData | None) -> N
         log.warning(
             f"{name} also holds an adapter, which is not applied. If it should be, set model.adapter={weights}."
         )
-    if model.has_position_table and model.positions and data and data.summary.longest > model.positions:
+    # The summary's longest example may since have been cut or dropped.
+    longest = min(data.summary.longest, config.data.max_length) if data else config.data.max_length
+    if model.has_position_table and model.positions and data and longest > model.positions:
         raise UserError(
             f"The longest example has {data.summary.longest} tokens, and {name} has a table of only {model.positions} "
             f"positions. Set data.max_length={model.positions}."
         )
-    if model.positions and (data.summary.longest if data else config.data.max_length) > model.positions:
-        longest = f" The longest example has {data.summary.longest} tokens." if data else ""
+    if model.positions and longest > model.positions:
+        found = f" The longest example has {data.summary.longest} tokens." if data else ""
         log.warning(
             f"data.max_length={config.data.max_length} is beyond the {model.positions} positions of {name} "
-            f"(max_position_embeddings, with any RoPE scaling).{longest} "
+            f"(max_position_embeddings, with any RoPE scaling).{found} "
             f"data.max_length={model.positions} keeps examples within them."
         )
     if data:

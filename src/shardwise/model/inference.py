@@ -18,6 +18,7 @@ from transformers import GenerationConfig
 from shardwise.errors import UserError
 from shardwise.model.adapters import add_adapters, plain_name
 from shardwise.model.blueprint import Blueprint
+from shardwise.model.packed import tie
 from shardwise.model.stock import saved_buffers, stock_model, use_attention
 from shardwise.model.weights import Weights
 from shardwise.spec.tables import BEYOND_FP16
@@ -46,7 +47,7 @@ def empty_for_inference(blueprint: Blueprint, with_adapters: bool) -> Any:
         if parameter.is_floating_point():
             parameter.data = parameter.to(blueprint.compute_dtype)
     model.generation_config = GenerationConfig()  # its values would fill in whatever a call leaves unset
-    _tie(model, blueprint.architecture.ties)
+    tie(model, blueprint.architecture.ties)
     if blueprint.layout.precision.is_scaled:
         model.register_forward_hook(_refuse_an_overflow)
     return model.eval()
@@ -74,7 +75,7 @@ def load_for_inference(model: Any, blueprint: Blueprint, weights: Weights, room:
     outside = _Values(model, "", weights, first)
     for name in [name for name in outside if not name.startswith(inside) and name not in architecture.ties]:
         set_module_tensor_to_device(model, name, first, outside[name], clear_cache=False)
-    _tie(model, architecture.ties)
+    tie(model, architecture.ties)
 
     free, on_host, offloaded = [size for _, size in room.devices], room.host, 0
     free[0] -= weight_bytes(model) - sum(map(weight_bytes, layers.values()))
@@ -98,15 +99,6 @@ def load_for_inference(model: Any, blueprint: Blueprint, weights: Weights, room:
 
 def _run_on(layer: nn.Module, device: torch.device, **options: Any) -> None:
     add_hook_to_module(layer, AlignDevicesHook(device, place_submodules=True, skip_keys=_CACHES, **options))
-
-
-def _tie(model: nn.Module, ties: Mapping[str, str]) -> None:
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    places = {plain_name(name): name for name in parameters}
-    for second, first in ties.items():
-        if first in places and second in places:
-            owner, _, attribute = places[second].rpartition(".")
-            setattr(model.get_submodule(owner), attribute, parameters[places[first]])
 
 
 class _Values(Mapping[str, Tensor]):

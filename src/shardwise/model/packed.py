@@ -1,5 +1,6 @@
 """The module that engines train."""
 
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from operator import attrgetter
 from typing import Any
@@ -16,6 +17,14 @@ from shardwise.model.head import HeadInput
 from shardwise.model.loss import LossHead, weighted_losses
 from shardwise.model.mixers import mixing
 from shardwise.model.stock import saved_buffers
+
+
+def tie(model: nn.Module, ties: Mapping[str, str], stock_name: Callable[[str], str] = plain_name) -> None:
+    places = {stock_name(name): name for name, _ in model.named_parameters(remove_duplicate=False)}
+    for second, first in ties.items():
+        if first in places and second in places:
+            owner, _, attribute = places[second].rpartition(".")
+            setattr(model.get_submodule(owner), attribute, model.get_parameter(places[first]))
 
 
 class OtherStagesLayer(nn.Module):
@@ -87,11 +96,7 @@ class PackedModel(nn.Module):
 
     def tie(self) -> None:
         """Moving or splitting a shared parameter makes two of it, so this is called after each."""
-        places = {self._stock_name(name): name for name, _ in self.named_parameters(remove_duplicate=False)}
-        for second, first in self.architecture.ties.items():
-            if first in places and second in places:
-                owner, _, attribute = places[second].rpartition(".")
-                setattr(self.get_submodule(owner), attribute, self.get_parameter(places[first]))
+        tie(self, self.architecture.ties, self._stock_name)
 
     def stock_parameters(self) -> dict[str, nn.Parameter]:
         """The parameters by their Hugging Face names. A tied head goes by the embedding's."""

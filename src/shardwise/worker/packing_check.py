@@ -23,6 +23,7 @@ from shardwise.model.attention import ATTENTION
 from shardwise.model.compare import TOLERANCES
 from shardwise.model.packed import PackedModel
 from shardwise.model.stock import use_attention
+from shardwise.run.state import installed_versions
 from shardwise.stored.cache import cached
 
 log = logging.getLogger(__name__)
@@ -78,11 +79,11 @@ def _packing_error(engine: Engine, tokens: np.ndarray, needs_our_attention: bool
 
 
 def _circumstances(engine: Engine, base: Path, tokens: np.ndarray) -> list[object]:
-    """All that the check's result depends on, beside the model's code and the libraries, which `cached` covers."""
+    """All that the check's result depends on, beside the code that builds the model, which `cached` covers."""
     stamps = {str(file): [file.stat().st_size, file.stat().st_mtime_ns] for file in base.iterdir() if file.is_file()}
     settings = [repr(each) for each in (engine.config.model, engine.config.method, engine.layout)]
     machine = [platform.node(), torch.backends.cpu.get_cpu_capability(), os.environ.get("SHARDWISE_ONEDNN")]
-    code = digest(Path(file) for file in (__file__, packing.__file__, private.__file__))
+    code = [digest(Path(file) for file in (__file__, packing.__file__, private.__file__)), installed_versions()]
     return ["packing", stamps, settings, sorted(engine.model.fast_paths), tokens.tolist(), machine, code]
 
 

@@ -15,7 +15,7 @@ from torch import nn
 from shardwise.config.schema.learning import Optim
 from shardwise.data import packing
 from shardwise.data.dataset import Dataset
-from shardwise.data.packing import Group, MicroBatch, Values, computed_tokens, micro_batch
+from shardwise.data.packing import Group, MicroBatch, Values, computed_tokens, micro_batches
 from shardwise.data.peers import ALONE
 from shardwise.data.share import Packer, Read, Share
 from shardwise.data.steps import Steps
@@ -147,7 +147,8 @@ class Trainer:
         """The largest that this rank packs of that step, and never an idle replica's."""
         indices, finish_packing = self._packed(step)
         largest = max(finish_packing().groups, key=lambda group: computed_tokens(group, self._share))
-        return micro_batch(largest or self.train[indices[0]].sequences[:1], self._share)
+        group = largest or self.train[indices[0]].sequences[:1]
+        return micro_batches([group], self._share, group)[0]
 
     def _pack_ahead(self, step: int) -> None:
         """Not in a thread, which would hold Python's lock just when the kernels have to be launched."""
