@@ -3,7 +3,6 @@
 Each case trains from the base model and saves twice. Then it continues from a checkpoint that it did not write.
 """
 
-import gc
 import json
 import sys
 from functools import cache
@@ -222,7 +221,6 @@ def reuse_process_groups():
 
 
 def main(root, launch):
-    gc.set_threshold(100_000)
     sys.modules["mlflow"] = None  # DeepSpeed would import it, which takes five times as long as DeepSpeed
     count_savings(setattr)
     reuse_process_groups()
