@@ -9,7 +9,7 @@ import pytest
 
 from shardwise.commands.status import status
 from tests import warm
-from tests.launchers.sandbox import running_sandbox
+from tests.launchers.sandbox import sandbox  # noqa: F401
 from tests.manual import FOLLOWED, MODEL, File, halves, save_stand_in, steps
 from tests.processes import command_line, run
 
@@ -94,8 +94,7 @@ def test_serving(reader):
 
 @pytest.mark.system
 @pytest.mark.timeout(1800)
-def test_the_cluster_learns_what_the_laptop_did(reader):
-    with running_sandbox():
-        reader.follow(TUTORIAL[1])
+def test_the_cluster_learns_what_the_laptop_did(reader, warm_jobs):
+    reader.follow(TUTORIAL[1])
     for stage in ("sft", "dpo"):
         assert reader.losses(f"cluster-{stage}") == pytest.approx(reader.losses(stage), abs=1e-4)
