@@ -136,9 +136,10 @@ def test_adapters_are_scored_without_a_merge(quiz, tmp_path, method):
 @pytest.mark.slow
 def test_a_plain_model_and_a_run_on_other_data(scored, unscored, quiz, tmp_path):
     other = f"data.eval_path={shutil.copy(quiz.with_name('seen.jsonl'), tmp_path / 'other.jsonl')}"
-    alone = scores(
-        scored[0] / "model", other, "data.system=Be brief.", "eval.generate=all", "hardware=cpu", cwd=tmp_path
-    )
+    settings = other, "data.system=Be brief.", "eval.generate=all", "hardware=cpu"
+    output = shardwise("evaluate", scored[0] / "model", *settings, cwd=tmp_path)
+    assert "Scoring the model: " in output and "base model" not in output
+    alone = scores(scored[0] / "model", *settings, cwd=tmp_path)
     assert (alone["tuned"], alone["base"]["exact_match"]) == (None, 1)
     assert Path(alone["predictions"]).is_relative_to(tmp_path)
     tuned = scores(unscored, other)["tuned"]

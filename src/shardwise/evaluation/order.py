@@ -31,7 +31,7 @@ class Order(BaseModel):
 
     @property
     def subjects(self) -> list[Subject]:
-        return [Subject(), *([self.tuned] if self.tuned else [])]
+        return [Subject(), self.tuned] if self.tuned else [Subject(is_alone=True)]
 
     @property
     def folder(self) -> Path:

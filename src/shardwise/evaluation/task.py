@@ -30,8 +30,11 @@ class Subject(BaseModel):
     name: str = "base"  # of its folder
     step: int | None = None
     weights: Path | None = None  # a checkpoint or an export; None for the base
+    is_alone: bool = False  # compared with no other, and so the base of nothing
 
     def __str__(self) -> str:
+        if self.is_alone:
+            return "the model"
         return f"step {self.step}" if self.step else "the base model" if self.name == "base" else f"the {self.name}"
 
     @classmethod
