@@ -3,9 +3,8 @@
     python -m benchmarks.against_trl GSM8K.jsonl [--workloads plain prompt ...] [--pairs 3] [--tune]
 
 Two steps are not timed: one of short examples, which makes Adam's state, and then the one with the most text, which
-takes both tools near their peak memory.
-Touching memory for the first time is slow, and happens once in a run. Shardwise runs with its
-default settings unless the workload names some, but without oneDNN.
+takes both tools near their peak memory. Touching memory for the first time is slow, and happens once in a run.
+Shardwise runs with its default settings unless the workload names some, but without oneDNN.
 `--tune` instead times the other tools' candidate settings; TRL_BEST is the fastest of them.
 """
 

@@ -9,18 +9,13 @@ import pytest
 
 from shardwise.commands.status import status
 from tests.launchers.project import logs, losses
-from tests.launchers.sandbox import running_sandbox
+from tests.launchers.sandbox import sandbox
 from tests.processes import WITH_FAULTS, command_line, shardwise, started, wait_until
 
+__all__ = ["sandbox"]
 pytestmark = [pytest.mark.system, pytest.mark.timeout(1800), pytest.mark.usefixtures("warm_jobs")]
 
 SCRIPT = "import os, sys; open(sys.argv[2], 'w').write(str(os.path.isdir(sys.argv[1])))"
-
-
-@pytest.fixture(scope="module")
-def sandbox():
-    with running_sandbox() as cluster:
-        yield cluster
 
 
 def test_a_whole_project_is_queued_at_once(sandbox, recipe, tmp_path, monkeypatch):
@@ -41,6 +36,7 @@ def test_a_whole_project_is_queued_at_once(sandbox, recipe, tmp_path, monkeypatc
     own = [tmp_path / "script.py", "hardware=cpu", f"run.dir={script}", "--after", second]
     shardwise("launch", *own, "--", second / "model", tmp_path / "seen")
 
+    wait_until(lambda: status(second).job.reason and status(script).job.reason, pause=0.5)  # the scheduler's next pass
     listed = {Path(run["dir"]).name: run for run in json.loads(shardwise("list", tmp_path, "--json"))}
     assert {name: (run["state"], run["job"]["reason"]) for name, run in listed.items() if run["after"]} == {
         "second": ("queued", "Dependency"),

@@ -223,12 +223,13 @@ def test_profile_reaches_every_rank(sandbox, config, tmp_path):
     )
     folder = tmp_path / '100% "odd" #\''
     placed = with_target(on_cluster(config(f"cluster={tmp_path / 'site.yaml'}")))
-    with held_once(Program(placed, folder, "show", ("a b",))) as job:
+    with held_once(Program(placed, folder, "show")) as job:
         pass
     wait_until(lambda: read_job(job).has_ended, pause=0.5)
     assert read_job(job).state == "COMPLETED", logs(folder)
     for rank in "01":
-        assert repr([rank, "it's $HOME", "yes", "yes", "node1", "/mine", "a b"]) in job_log(folder, job).read_text()
+        shown = [rank, "it's $HOME", "yes", "yes", "node1", "/mine", str(folder)]
+        assert repr(shown) in job_log(folder, job).read_text()
 
 
 def test_one_array_a_shape_is_submitted_once_and_stopped(sandbox, config, recipe, tmp_path):

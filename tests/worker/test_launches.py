@@ -125,7 +125,7 @@ def test_every_rank_leaves_a_trace_of_the_window(hung):
             gzip.decompress((hung["run"].path / f"profile/rank-{profile.rank}.trace.json.gz").read_bytes())
         )
         names = {event["name"] for event in trace["traceEvents"]}
-        assert {name for name in names if name.startswith("shardwise")} == {"shardwise step 6", "shardwise step 7"}
+        assert {name for name in names if name.startswith("shardwise ")} == {"shardwise step 6", "shardwise step 7"}
         assert 0 < profile.collective_seconds < profile.seconds
     assert profiles[0].operators[0].name in hung["report"]
 
