@@ -142,7 +142,8 @@ def test_memory_grows_with_the_length_and_not_its_square(monkeypatch, kind, wind
 @pytest.mark.parametrize("seed", range(20))
 def test_the_cascade_is_attention_for_any_tree_of_prefixes(monkeypatch, seed):
     """Two kinds of token make sequences that branch at many depths, repeat each other, or end inside another."""
-    monkeypatch.setattr(cascade_attention, "_SPAN_ROWS", 2)
+    monkeypatch.setattr(cascade_attention, "_SPAN_ROWS", 1)
+    monkeypatch.setattr(cascade_attention, "_VECTOR_ROWS", 1 + seed % 2)
     random = np.random.default_rng(seed)
     rows = [np.array([7, *random.integers(2, size=random.integers(14))], np.int32) for _ in range(12)]
     batch = Batch(micro_batch(in_order([TokenSequence(row, row) for row in rows]), share=True), CPU)

@@ -16,6 +16,7 @@ from shardwise.private import cpu_attention_backward, cpu_attention_forward
 
 # The kernel computes all of a short square, though half is masked. Cuts spare some of that, and each costs a merge.
 _SPAN_ROWS, _MOST_PARTS = 128, 4
+_VECTOR_ROWS = 32  # its softmax is slow for keys that do not fill a vector
 
 
 class Span(NamedTuple):
@@ -34,13 +35,18 @@ def spans_of(query_lengths: list[int], key_lengths: list[int]) -> list[Span]:
         while unshared:
             rows = path.pop()
             kept, left = rows[:-unshared], rows[-unshared:]
-            parts = min(math.ceil(len(left) / _SPAN_ROWS), _MOST_PARTS)
-            bounds = (left.start + len(left) * part // parts for part in range(parts + 1))
-            spans += [Span(start, stop, row) for start, stop in pairwise(bounds)]
+            spans += [Span(start, stop, row) for start, stop in pairwise(_cuts(left, row))]
             path += [kept] * bool(kept)
             unshared -= len(left)
         path.append(range(row, row := row + queries))
     return sorted(spans, reverse=True)  # so that each query meets its own span first
+
+
+def _cuts(keys: range, end: int) -> list[int]:
+    """Fewer for keys that many later rows see, since a cut spares nothing there."""
+    own_share = len(keys) / (end - keys.start)
+    parts = min(math.ceil(own_share * len(keys) / _SPAN_ROWS), _MOST_PARTS)
+    return [*keys[:: _VECTOR_ROWS * math.ceil(len(keys) / parts / _VECTOR_ROWS)], keys.stop]
 
 
 @torch.library.custom_op("shardwise::cascade_attention", mutates_args=())
