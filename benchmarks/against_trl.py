@@ -2,7 +2,7 @@
 
     python -m benchmarks.against_trl GSM8K.jsonl [--workloads plain prompt ...] [--pairs 3] [--tune]
 
-Two steps are not timed: one of short examples, which makes Adam's state, and then the one with the most text, which
+Two steps are not timed: one of short examples, which makes Adam's state, and then the one with the most tokens, which
 takes both tools near their peak memory. Touching memory for the first time is slow, and happens once in a run.
 Shardwise runs with its default settings unless the workload names some, but without oneDNN.
 `--tune` instead times the other tools' candidate settings; TRL_BEST is the fastest of them.
@@ -15,6 +15,8 @@ import shutil
 import tempfile
 from functools import partial
 from pathlib import Path
+
+from tokenizers import Tokenizer
 
 from benchmarks.common import AS_TRL, describe_machine, summary, train, trl_command, trl_job
 from benchmarks.side_by_side import HEADING, WITHOUT_ONEDNN, compare, run_other
@@ -63,8 +65,12 @@ def conversations(problems, kind, steps):
     def exchange(problem):
         return [{"role": "user", "content": problem["question"]}, {"role": "assistant", "content": problem["answer"]}]
 
+    def token_count(batch):
+        return sum(len(tokenizer.encode(message["content"])) for messages in batch for message in messages)
+
     stream = iter(problems)
-    system = [{"role": "system", "content": worked_examples(problems[-20:])}] if kind == "prompt" else []
+    tokenizer = Tokenizer.from_file(str(hub.tokenizer_folder(compose().model) / "tokenizer.json"))
+    system = [{"role": "system", "content": worked_examples(problems[-20:], tokenizer)}] if kind == "prompt" else []
 
     def conversation(number):
         turns = 1 + number % 3 if kind == "chat" else 1
@@ -72,13 +78,10 @@ def conversations(problems, kind, steps):
 
     short = [exchange({"question": f"What is {n} + 1?", "answer": str(n + 1)}) for n in range(BATCH)]
     batches = [[conversation(number) for number in range(BATCH)] for _ in range(steps + 1)]
-    return list(itertools.chain(short, *sorted(batches, key=lambda batch: -len(str(batch)))))
+    return list(itertools.chain(short, *sorted(batches, key=token_count, reverse=True)))
 
 
-def worked_examples(problems):
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_file(str(hub.tokenizer_folder(compose().model) / "tokenizer.json"))
+def worked_examples(problems, tokenizer):
     text = "Answer like these.\n\n" + "\n\n".join(f"{row['question']}\n{row['answer']}" for row in problems)
     return tokenizer.decode(tokenizer.encode(text).ids[:PROMPT_TOKENS])
 
