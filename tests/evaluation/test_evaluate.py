@@ -142,6 +142,8 @@ def test_a_plain_model_and_a_run_on_other_data(scored, unscored, quiz, tmp_path)
     alone = scores(scored[0] / "model", *settings, cwd=tmp_path)
     assert (alone["tuned"], alone["base"]["exact_match"]) == (None, 1)
     assert Path(alone["predictions"]).is_relative_to(tmp_path)
+    cut_short = shardwise("evaluate", scored[0] / "model", *settings, "eval.max_new_tokens=1", cwd=tmp_path)
+    assert " of the model's " in cut_short and "base model" not in cut_short
     tuned = scores(unscored, other)["tuned"]
     assert (list(tuned["sets"]), tuned["exact_match"], tuned["loss"]) == (
         ["other.jsonl"],

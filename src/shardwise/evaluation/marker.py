@@ -12,7 +12,7 @@ from shardwise.evaluation.intervals import Values, change_in_share, mean_of, sha
 from shardwise.evaluation.metrics import Metric
 from shardwise.evaluation.questions import Reply
 from shardwise.evaluation.scores import SCORES, Comparison, Score
-from shardwise.evaluation.task import Subject, Task
+from shardwise.evaluation.task import Subject, Task, subjects_of
 from shardwise.files import write_atomically, write_csv
 from shardwise.objectives import create_objective
 from shardwise.objectives.base import Measure, measure
@@ -36,7 +36,7 @@ class Marker:
 
     def compare(self, tuned: Subject | None) -> Comparison:
         """Also writes it, with the predictions, into the tuned model's folder."""
-        task, subjects = self._task, [Subject(), *([tuned] if tuned else [])]
+        task, subjects = self._task, subjects_of(tuned)
         store, folder = task.store, task.folder / subjects[-1].name
         measured = self._measures(subjects)
         result = Comparison(step=tuned and tuned.step, sets=list(store.sets()), scores=[])
@@ -81,10 +81,10 @@ class Marker:
 
     def _notes(self, subjects: list[Subject]) -> Iterator[str]:
         assert self._task.questions
-        for whose, subject in zip(("base", "tuned"), subjects, strict=False):
+        for whose, subject in zip((str(subjects[0]), "the tuned model"), subjects, strict=False):
             if count := sum(reply.is_cut_short for reply in self._replies(subject)):
                 yield (
-                    f"{count:,} of the {whose} model's {len(self._task.asked):,} answers had not ended after "
+                    f"{count:,} of {whose}'s {len(self._task.asked):,} answers had not ended after "
                     f"eval.max_new_tokens={self._task.questions.max_new_tokens}, and are scored as they stand."
                 )
 

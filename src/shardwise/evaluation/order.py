@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from shardwise.evaluation.marker import Marker
 from shardwise.evaluation.metrics import Metric
 from shardwise.evaluation.scores import Comparison
-from shardwise.evaluation.task import Subject, Task
+from shardwise.evaluation.task import Subject, Task, subjects_of
 from shardwise.files import drafted, write_atomically
 
 _NAME, _PINNED = "order.json", "weights"
@@ -31,7 +31,7 @@ class Order(BaseModel):
 
     @property
     def subjects(self) -> list[Subject]:
-        return [Subject(), self.tuned] if self.tuned else [Subject(is_alone=True)]
+        return subjects_of(self.tuned)
 
     @property
     def folder(self) -> Path:

@@ -42,6 +42,11 @@ class Subject(BaseModel):
         return cls(name=f"step-{step}", step=step, weights=weights) if step else cls(step=0)
 
 
+def subjects_of(tuned: Subject | None) -> list[Subject]:
+    """The base and then the tuned model, or a plain model alone."""
+    return [Subject(), tuned] if tuned else [Subject(is_alone=True)]
+
+
 class Work(BaseModel):
     """A line of progress.jsonl."""
 
